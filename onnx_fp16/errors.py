@@ -1,0 +1,67 @@
+"""What the package raises and warns with."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnx_fp16.report import FolderReport, Report
+
+
+class OnnxFp16Error(Exception):
+    """The base of every error that this package raises on purpose."""
+
+
+class InputError(OnnxFp16Error, ValueError):
+    """A model, sample, option or path cannot be used. The command exits with 2."""
+
+
+class VerificationError(OnnxFp16Error):
+    """The check failed; `report` says where. The command exits with 1."""
+
+    def __init__(self, report: Report | FolderReport) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return "\n".join(self.report.failures)
+
+
+class ConversionWarning(UserWarning):
+    """The run went on, but its result may not be what was meant."""
+
+
+_collected: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
+
+
+def warn(message: str) -> None:
+    """Warn the caller, and note it in the report that is being made."""
+    collected = _collected.get()
+    if collected is not None:
+        if message in collected:
+            return
+        collected.append(message)
+    warnings.warn(message, ConversionWarning, stacklevel=2)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[str]]:
+    """Yield the list that `warn` appends to within the block."""
+    collected: list[str] = []
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or nothing if none is near."""
+    by_lower = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.4)
+    return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
