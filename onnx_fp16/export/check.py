@@ -1,0 +1,84 @@
+"""Compares an fp32 export with torch. A mismatch fails the run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnxruntime
+
+from onnx_fp16.errors import InputError, VerificationError
+from onnx_fp16.export.graph_file import GraphFile, describe
+from onnx_fp16.export.libraries import explained
+from onnx_fp16.export.preprocessing import Feed
+from onnx_fp16.progress import advance
+from onnx_fp16.report import Report
+
+TOLERANCE = 1e-3
+"""Both sides are fp32, and differ only in the order of their sums."""
+
+_FLOOR = 1e-4
+_MASK = -1e9
+
+
+def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Sequence[Feed]) -> float:
+    """The worst error of `graph` against torch on `feeds`. Raises VerificationError if it is too large."""
+    assert feeds, "an export is never passed unchecked"
+    worst = 0.0
+    for done, feed in enumerate(feeds):
+        advance("compare with torch", done, len(feeds))
+        with explained(f"The torch model does not run on inputs {describe(feed)}"):
+            expected = reference(feed)
+        try:
+            actual = graph.run(feed)
+        except InputError as error:
+            raise _failure(graph, math.inf, f"The exported {error}") from error
+        for name, value in expected.items():
+            # An output that torch gives for this feed alone was not traced.
+            gap = relative_error(actual[name], value) if name in actual else math.inf
+            if gap > TOLERANCE:
+                problem = (
+                    f"The export differs from torch on inputs {describe(feed)}: {name} is off by {gap:.2g}"
+                )
+                raise _failure(graph, gap, f"{problem}, and {TOLERANCE:g} is allowed.")
+            worst = max(worst, gap)
+    return worst
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Relative L2 error. Shapes, and the places of masks and non-finite values, must match."""
+    if actual.shape != expected.shape:
+        return math.inf
+    if expected.dtype.kind != "f":
+        return float(np.mean(actual != expected)) if expected.size else 0.0
+    ordinary = np.isfinite(expected) & (expected > _MASK)
+    if not np.allclose(actual[~ordinary], expected[~ordinary], rtol=TOLERANCE, equal_nan=True):
+        return math.inf
+    wanted = expected[ordinary].astype(np.float64)
+    if not wanted.size:
+        return 0.0
+    scale = max(float(np.linalg.norm(wanted)), _FLOOR * math.sqrt(wanted.size))
+    error = float(np.linalg.norm(actual[ordinary] - wanted) / scale)
+    return error if math.isfinite(error) else math.inf
+
+
+def _failure(graph: GraphFile, error: float, problem: str) -> VerificationError:
+    advice = (
+        "A trace records one path through Python code, so look for a branch on a size, or for randomness."
+    )
+    return VerificationError(
+        Report(
+            verdict="failed",
+            source=graph.path.name,
+            error=error,
+            tolerance=TOLERANCE,
+            failures=[f"{problem} {advice} Nothing was converted."],
+            fp16_weight_share=0.0,
+            fp16_flop_share=0.0,
+            casts_added=0,
+            runtime={"version": onnxruntime.__version__, "device": "cpu"},
+            bytes_before=sum(path.stat().st_size for path in graph.path.parent.glob(f"{graph.path.name}*")),
+            bytes_after=0,
+        )
+    )

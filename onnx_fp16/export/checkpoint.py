@@ -1,0 +1,99 @@
+"""A transformers checkpoint, loaded for export."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.nn.utils import parametrize
+
+from onnx_fp16.errors import InputError
+from onnx_fp16.export.graph_file import describe
+from onnx_fp16.export.libraries import explained, quietly
+from onnx_fp16.export.preprocessing import Feed, Preprocessor
+from onnx_fp16.export.samples.builtin import MAIN_INPUTS, builtin_batches
+from onnx_fp16.export.source import ModelFolder
+from onnx_fp16.export.tracing import Computation
+
+# Eager attention is plain matrix products and a softmax, which can be simulated, repaired and fused.
+MODEL_OPTIONS: dict[str, Any] = {
+    "dtype": torch.float32,
+    "attn_implementation": "eager",
+    "use_safetensors": True,
+}
+
+# In optimum's order. Its audio models take no mask, and it could not run a graph that does.
+_INPUTS = {"input_ids": ("input_ids", "attention_mask", "token_type_ids")}
+
+
+@dataclass
+class Checkpoint:
+    folder: ModelFolder
+    preprocessor: Preprocessor
+    trust_remote_code: bool
+    _missing_weights: list[str] = field(default_factory=list)
+
+    @cached_property
+    def config(self) -> Any:
+        if not self.folder.config:
+            raise InputError(f"{self.folder.name} has no config.json, which says what model it is.")
+        with explained(f"The config.json of {self.folder.name} could not be loaded"), quietly():
+            config = transformers.AutoConfig.from_pretrained(
+                self.folder.backbone, trust_remote_code=self.trust_remote_code
+            )
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"{self.folder.name} is quantised. Export the model that it was made from.")
+        return config
+
+    def load(self, auto_class: str) -> Any:
+        """The model in fp32, as `auto_class` builds it."""
+        config = self.config
+        with explained(f"{self.folder.name} could not be loaded by {auto_class}"), quietly():
+            model, loading = getattr(transformers, auto_class).from_pretrained(
+                self.folder.backbone,
+                config=config,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+                **MODEL_OPTIONS,
+            )
+        # transformers fills missing weights at random. Many are never read: NaN shows which kind they are.
+        self._missing_weights = sorted(loading["missing_keys"])
+        for name, weight in model.named_parameters():
+            if name in self._missing_weights:
+                weight.data.fill_(torch.nan)
+        # Weight normalisation would otherwise be computed anew, in fp16, on every run.
+        for module in list(model.modules()):
+            for name in list(getattr(module, "parametrizations", ())):
+                parametrize.remove_parametrizations(module, name)
+        return model.eval()
+
+    def try_out(self, computation: Computation, feed: Feed) -> Feed:
+        """Torch's outputs for `feed`, once it is clear that they rest on no missing weight."""
+        with explained(f"{self.folder.name} does not run on inputs {describe(feed)}"):
+            outputs = computation.run(feed)
+        if self._missing_weights and any(np.isnan(value).any() for value in outputs.values()):
+            raise InputError(
+                f"{self.folder.name} lacks weights that this task needs "
+                f"({', '.join(self._missing_weights[:4])}). Was it trained for this --task?"
+            )
+        return outputs
+
+    def batches(self, model: Any, *, generates: bool = False) -> list[Feed]:
+        """The built-in samples, with only the inputs that `model` takes."""
+        main = model.main_input_name
+        if main not in MAIN_INPUTS:
+            raise InputError(f"{self.folder.name} takes {main}; only text, image and audio models export.")
+        batches = builtin_batches(self.preprocessor, main, generates=generates)
+        names = [name for name in _INPUTS.get(main, (main,)) if name in batches[0]]
+        if not takes(model, "token_type_ids") or getattr(model.config, "type_vocab_size", 0) < 2:
+            names = [name for name in names if name != "token_type_ids"]
+        return [{name: batch[name] for name in names} for batch in batches]
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters

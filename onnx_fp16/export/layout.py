@@ -1,0 +1,68 @@
+"""Where an output folder's files go, so that other libraries load it without being told."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.errors import InputError, warn
+from onnx_fp16.export.source import ModelFolder
+
+_GRAPHS = PurePosixPath("onnx")
+_SUFFIX = "_fp16"
+_MAIN_GRAPH = f"onnx/model{_SUFFIX}.onnx"
+_SENTENCE_GRAPH = "onnx/model.onnx"
+
+
+def graph_name(source: PurePosixPath, config: OptimizationConfig) -> str:
+    """The place in the output folder of a graph that lay at `source` in its own."""
+    if source.parent not in (PurePosixPath(), _GRAPHS):
+        # One part of a pipeline, such as `unet/model.onnx`, is found by its folder and plain name.
+        return str(source)
+    return str(_GRAPHS / f"{source.stem}{_SUFFIX if _is_half(config) else ''}.onnx")
+
+
+def write_companions(
+    folder: ModelFolder, staging: Path, graphs: Sequence[str], config: OptimizationConfig
+) -> None:
+    """Put beside the converted `graphs` all that their users' libraries read."""
+    for file in folder.companions():
+        (staging / file).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            # Byte for byte: saved again by a newer library, they crash an older one.
+            shutil.copyfile(folder.path / file, staging / file)
+        except OSError as error:
+            raise InputError(f"{folder.path / file} could not be copied: {error.strerror}.") from error
+    if _needs_sentence_copy(folder, graphs):
+        shutil.copyfile(staging / _MAIN_GRAPH, staging / _SENTENCE_GRAPH)
+    if settings := folder.read_json("config.json"):
+        external = {Path(graph).name: True for graph in graphs if (staging / f"{graph}_data").exists()}
+        settings["transformers.js_config"] = {
+            "dtype": "fp16" if _is_half(config) else "fp32",
+            "kv_cache_dtype": "float16" if config.fp16 else "float32",
+            "use_external_data_format": external or False,
+        }
+        (staging / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def warn_of_leftovers(out: Path, folder: ModelFolder, graphs: Sequence[str]) -> None:
+    """optimum takes a file with the plain name, wherever it lies, before one with a suffix."""
+    plain = {Path(graph).name.replace(f"{_SUFFIX}.", ".") for graph in graphs}
+    written = {*graphs, _SENTENCE_GRAPH} if _needs_sentence_copy(folder, graphs) else graphs
+    for path in sorted(out.rglob("*.onnx")):
+        relative = path.relative_to(out).as_posix()
+        if path.name in plain and relative not in written and not relative.startswith("."):
+            warn(
+                f"{path} is left from before, and optimum would load it instead of the new graph. Remove it."
+            )
+
+
+def _needs_sentence_copy(folder: ModelFolder, graphs: Sequence[str]) -> bool:
+    return bool(folder.modules) and _MAIN_GRAPH in graphs
+
+
+def _is_half(config: OptimizationConfig) -> bool:
+    return config.fp16 or config.weights_precision == "float16"

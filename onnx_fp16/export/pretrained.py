@@ -1,0 +1,36 @@
+"""A checkpoint folder to fp32 ONNX files that agree with torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.export.check import check_export
+from onnx_fp16.export.checkpoint import Checkpoint
+from onnx_fp16.export.graph_file import GraphFile
+from onnx_fp16.export.preprocessing import Preprocessor
+from onnx_fp16.export.samples.choice import Samples, default_samples
+from onnx_fp16.export.tasks import choose_task
+from onnx_fp16.progress import advance
+
+
+def export_pretrained(
+    preprocessor: Preprocessor, config: OptimizationConfig, target: Path
+) -> tuple[dict[Path, float | None], Samples]:
+    """Write the graphs of the preprocessor's model into `target`.
+
+    Gives each file's worst error against torch, if that was checked, and the samples it was checked on.
+    """
+    checkpoint = Checkpoint(preprocessor.folder, preprocessor, config.trust_remote_code)
+    task = choose_task(checkpoint, config.task)
+    advance(f"export for {task.name}")
+    exported = {target / f"{stem}.onnx": g for stem, g in task.export(checkpoint, task.auto_class).items()}
+    for path, graph in exported.items():
+        graph.save(path)
+    if not config.verify:
+        return dict.fromkeys(exported), Samples()
+    files = [GraphFile(path) for path in exported]
+    samples = default_samples(files, preprocessor)
+    return {
+        f.path: check_export(f, exported[f.path].reference, samples.feeds[f.path]) for f in files
+    }, samples

@@ -1,0 +1,41 @@
+"""A sentence-transformers model, with its pooling, dense layers and normalisation."""
+
+from __future__ import annotations
+
+from onnx_fp16.errors import InputError, warn
+from onnx_fp16.export.checkpoint import MODEL_OPTIONS, Checkpoint
+from onnx_fp16.export.extra import require
+from onnx_fp16.export.libraries import explained, quietly
+from onnx_fp16.export.recipes.one_pass import trace_once
+from onnx_fp16.export.tracing import Computation, Exported, Tensors
+
+
+def export_sentence_model(checkpoint: Checkpoint) -> Exported:
+    require("Exporting a sentence-transformers model", "sentence_transformers")
+    folder = checkpoint.folder
+    folder.refuse_pickled_modules()
+    with explained(f"{folder.name} could not be loaded by sentence-transformers"), quietly():
+        from sentence_transformers import SentenceTransformer
+
+        model = SentenceTransformer(
+            str(folder.path),
+            device="cpu",
+            trust_remote_code=checkpoint.trust_remote_code,
+            model_kwargs=dict(MODEL_OPTIONS),
+        )
+    backbone = model.transformers_model
+    if backbone is None:
+        raise InputError(f"{folder.name} has no transformer as its first module, so it cannot be exported.")
+    backbone.config.use_cache = False
+    if any(getattr(module, "include_prompt", True) is False for module in model):
+        warn(f"{folder.name} leaves prompts out of its pooling, but sentence_embedding pools every token.")
+
+    def compute(feed: Tensors) -> Tensors:
+        features = model(dict(feed))
+        embedding = features["sentence_embedding"]
+        return {
+            "last_hidden_state": features["token_embeddings"],
+            "sentence_embedding": embedding[:, : model.truncate_dim] if model.truncate_dim else embedding,
+        }
+
+    return trace_once(checkpoint, Computation(model, compute), checkpoint.batches(backbone))

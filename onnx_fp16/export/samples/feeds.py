@@ -1,0 +1,92 @@
+"""Deals batches out to a folder's graphs. A decoder gets what the graphs before it compute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnx_fp16.errors import InputError
+from onnx_fp16.export.graph_file import GraphFile, describe
+from onnx_fp16.export.preprocessing import Feed
+from onnx_fp16.export.samples import decoding
+from onnx_fp16.export.samples.builtin import MAIN_INPUTS
+from onnx_fp16.export.source import ModelFolder
+from onnx_fp16.progress import advance
+
+
+def main_input(graphs: Sequence[GraphFile]) -> str | None:
+    """The input that the model's preprocessor fills, if it has one."""
+    names = {name for graph in graphs for name in graph.inputs}
+    return next((name for name in MAIN_INPUTS if name in names), None)
+
+
+def continues_text(graphs: Sequence[GraphFile]) -> bool:
+    """Whether the model is a decoder alone, whose prompts are padded on the left."""
+    return any(map(decoding.is_decoder, graphs)) and not any(map(decoding.reads_encoder, graphs))
+
+
+def deal(
+    batches: Sequence[Feed], graphs: Sequence[GraphFile], folder: ModelFolder, *, strict: bool = False
+) -> dict[Path, list[Feed]]:
+    """Each graph's feeds. If `strict`, a batch that fits no graph is an error."""
+    dealt: dict[Path, list[Feed]] = {graph.path: [] for graph in graphs}
+    for done, batch in enumerate(batches):
+        advance("prepare samples", done, len(batches))
+        feeds = _feeds_from(batch, graphs, folder)
+        if strict and not any(feeds.values()):
+            taken = "; ".join(f"{g.path.name} takes {', '.join(g.inputs[:4])}" for g in graphs)
+            raise InputError(f"A sample with {describe(batch)} fits no graph: {taken}.")
+        for path, some in feeds.items():
+            dealt[path] += some
+    return dealt
+
+
+def _feeds_from(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -> dict[Path, list[Feed]]:
+    """Each graph's feeds for one batch of a preprocessor's, or for one whole feed of some graph."""
+    is_decoder_feed = any(name.startswith((decoding.PAST, "encoder_")) for name in batch)
+    if not is_decoder_feed:
+        batch = _with_defaults(batch)
+    steps = None if is_decoder_feed else _decode(batch, graphs, folder)
+    feeds = {}
+    for graph in graphs:
+        if not decoding.is_decoder(graph):
+            values = [] if is_decoder_feed else [batch]
+        elif steps is None:
+            values = [batch]
+        else:
+            values = [] if decoding.needs_filled_cache(graph) else list(steps.first)
+            values += steps.later if decoding.has_past(graph) else []
+        feeds[graph.path] = [feed for feed in map(graph.fitted, values) if feed is not None]
+    return feeds
+
+
+def _with_defaults(batch: Feed) -> Feed:
+    if "input_ids" not in batch or batch["input_ids"].ndim != 2:
+        return batch
+    ids = batch["input_ids"]
+    mask = batch.get("attention_mask", np.ones_like(ids))
+    return {
+        "attention_mask": mask,
+        "token_type_ids": np.zeros_like(ids),
+        "position_ids": decoding.positions(mask),
+        **batch,
+    }
+
+
+def _decode(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -> decoding.Steps | None:
+    decoder = next((g for g in graphs if decoding.is_decoder(g) and not decoding.needs_filled_cache(g)), None)
+    if decoder is None or "input_ids" not in decoder.inputs:
+        return None
+    if not decoding.reads_encoder(decoder):
+        return decoding.continue_prompt(decoder, batch) if "input_ids" in batch else None
+    encoders = (g for g in graphs if not decoding.is_decoder(g) and "last_hidden_state" in g.outputs)
+    encoder = next((graph for graph in encoders if graph.fitted(batch)), None)
+    return decoding.answer(encoder, decoder, batch, _start_token(folder)) if encoder else None
+
+
+def _start_token(folder: ModelFolder) -> int:
+    configs = (folder.read_json("generation_config.json"), folder.config)
+    stated = (config.get(key) for key in ("decoder_start_token_id", "bos_token_id") for config in configs)
+    return next((token for token in stated if isinstance(token, int)), 0)

@@ -1,0 +1,125 @@
+"""Any torch module to an fp32 ONNX file, with the user's samples as examples."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onnx_fp16.errors import InputError
+from onnx_fp16.export.axes import Axes, varying_axes
+from onnx_fp16.export.check import check_export
+from onnx_fp16.export.graph_file import GraphFile
+from onnx_fp16.export.preprocessing import Feed
+from onnx_fp16.export.samples.arguments import module_feeds
+from onnx_fp16.export.tracing import Computation, Tensors, trace
+
+# Torch reads a size of 0 or 1 as a constant.
+_SMALLEST_DYNAMIC = 2
+
+
+def export(module: torch.nn.Module, samples: Any, path: Path, *, verify: bool) -> tuple[Path, list[Feed]]:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError("A TorchScript module cannot be exported. Pass the module that it was made from.")
+    feeds = module_feeds(module, samples)
+    with _for_inference(module) as ready:
+        computation = Computation(ready, lambda feed: _call(ready, feed))
+        axes = varying_axes(feeds)
+        exported = trace(computation, _example(computation, feeds, axes), axes)
+        exported.save(path)
+        if verify:
+            graph = GraphFile(path)
+            check_export(graph, computation.run, [*feeds, *_other_sizes(computation, graph, feeds[0])])
+    return path, feeds
+
+
+@contextmanager
+def _for_inference(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The module in eval mode, in fp32 and on the CPU. The caller's is as it was afterwards."""
+    stored = (*module.parameters(), *module.buffers())
+    if any(not t.is_cpu or (t.is_floating_point() and t.dtype != torch.float32) for t in stored):
+        module = copy.deepcopy(module).to("cpu").float()
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        yield module.eval()
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+def _call(module: torch.nn.Module, feed: Tensors) -> Tensors:
+    parameters = inspect.signature(module.forward).parameters.values()
+    by_position = {p.name for p in parameters if p.kind is p.POSITIONAL_ONLY}
+    takes_any = {p.kind for p in parameters if p.name in feed or p.kind is p.VAR_POSITIONAL}
+    if by_position or takes_any == {inspect.Parameter.VAR_POSITIONAL}:
+        result = module(*feed.values())
+    else:
+        result = module(**feed)
+    outputs = dict(_named_tensors(result, ""))
+    if not outputs:
+        raise InputError(f"{type(module).__name__} returns no tensor, so there is nothing to export.")
+    return {f"{name}_out" if name in feed else name: value for name, value in outputs.items()}
+
+
+def _named_tensors(result: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a result, named by their keys or fields, or else `output`, `output_0` and so on."""
+    if isinstance(result, torch.Tensor):
+        yield name or "output", result
+    elif isinstance(result, Mapping):
+        for key, value in result.items():
+            yield from _named_tensors(value, f"{name}.{key}" if name else str(key))
+    elif hasattr(result, "_asdict"):
+        yield from _named_tensors(result._asdict(), name)
+    elif dataclasses.is_dataclass(result):
+        yield from _named_tensors({f.name: getattr(result, f.name) for f in dataclasses.fields(result)}, name)
+    elif isinstance(result, list | tuple):
+        for index, value in enumerate(result):
+            yield from _named_tensors(value, f"{name or 'output'}_{index}")
+
+
+def _example(computation: Computation, feeds: list[Feed], axes: Axes) -> Feed:
+    """A sample with no dynamic axis of size 1, made by repetition if need be and if the module runs on it."""
+
+    def short_axes(feed: Feed) -> set[str]:
+        return {
+            a for n, named in axes.items() for i, a in named.items() if feed[n].shape[i] < _SMALLEST_DYNAMIC
+        }
+
+    example = min(feeds, key=lambda feed: len(short_axes(feed)))
+    for label in sorted(short_axes(example)):
+        grown = _resized(example, axes, label, _SMALLEST_DYNAMIC)
+        example = grown if _runs(computation, grown) else example
+    return example
+
+
+def _other_sizes(computation: Computation, graph: GraphFile, feed: Feed) -> Iterator[Feed]:
+    """`feed` with each dynamic axis at a smaller and a larger size, wherever torch accepts that."""
+    axes = {n: {i: d for i, d in enumerate(graph.shape(n)) if isinstance(d, str)} for n in graph.inputs}
+    sizes = {label: feed[name].shape[i] for name, named in axes.items() for i, label in named.items()}
+    for label, size in sizes.items():
+        for other in sorted({max(size // 2, 1), size + 3} - {size}):
+            resized = _resized(feed, axes, label, other)
+            if _runs(computation, resized):
+                yield resized
+
+
+def _resized(feed: Feed, axes: Axes, label: str, size: int) -> Feed:
+    resized = dict(feed)
+    for name, named in axes.items():
+        for axis in (axis for axis, other in named.items() if other == label and feed[name].shape[axis]):
+            resized[name] = resized[name].take(range(size), axis=axis, mode="wrap")
+    return resized
+
+
+def _runs(computation: Computation, feed: Feed) -> bool:
+    try:
+        computation.run(feed)
+    except Exception:  # A module may refuse a size with any exception.
+        return False
+    return True

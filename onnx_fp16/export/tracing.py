@@ -1,0 +1,91 @@
+"""A torch computation to an fp32 ONNX graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from onnx_fp16.export.axes import Axes, name_axes
+from onnx_fp16.export.graph_file import describe
+from onnx_fp16.export.libraries import explained, quietly
+from onnx_fp16.export.preprocessing import Feed
+from onnx_fp16.export.tidy import tidy
+
+# The oldest that torch's exporter writes without converting. Newer ones lose CUDA kernels.
+OPSET = 18
+# transformers.js refuses newer files.
+IR_VERSION = 10
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Computation(torch.nn.Module):
+    """A function of named tensors to named tensors, and the module that owns its weights."""
+
+    def __init__(self, model: torch.nn.Module, function: Callable[[Tensors], Tensors]) -> None:
+        super().__init__()
+        self.model = model
+        self._function = function
+        self.eval()
+
+    def forward(self, feed: Tensors) -> tuple[torch.Tensor, ...]:
+        return tuple(self._function(feed).values())
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> Feed:
+        """The outputs according to torch."""
+        with torch.no_grad(), quietly():
+            return {name: value.detach().numpy() for name, value in self._function(_tensors(feed)).items()}
+
+
+@dataclass(frozen=True)
+class Exported:
+    """An fp32 graph, and what torch gives for the same feed."""
+
+    model: ir.Model
+    reference: Callable[[Feed], Feed]
+
+    def save(self, path: Path) -> None:
+        self.model.ir_version = IR_VERSION
+        ir.save(self.model, path, external_data=f"{path.name}_data", size_threshold_bytes=1024)
+
+
+def trace(computation: Computation, example: Feed, axes: Axes) -> Exported:
+    """Export `computation`. The `axes` stay dynamic where the model allows it.
+
+    No such axis of `example` may have size 0 or 1, which torch takes for a constant.
+    """
+    name = type(computation.model).__name__
+    with explained(f"{name} does not run on inputs {describe(example)}"):
+        outputs = computation.run(example)
+    dynamic = {key: dict.fromkeys(axes.get(key, ()), torch.export.Dim.AUTO) for key in example}
+    with explained(f"torch could not export {name}"), quietly(), torch.no_grad():
+        program = torch.onnx.export(
+            computation,
+            kwargs={"feed": _tensors(example)},
+            input_names=list(example),
+            output_names=list(outputs),
+            dynamic_shapes={"feed": dynamic},
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,  # Its rules take `x + 1e-8` for `x`.
+            verbose=False,
+        )
+        assert program is not None
+        tidy(program.model)
+    name_axes(program.model.graph, axes)
+    return Exported(program.model, computation.run)
+
+
+def two_rows(feed: Feed) -> Feed:
+    """An example to trace with: the first two rows of `feed`, or its only row twice."""
+    return {name: feed[name].take([0, 1], axis=0, mode="wrap") for name in feed}
+
+
+def _tensors(feed: Mapping[str, np.ndarray]) -> Tensors:
+    # Copies, since a module may write to its input.
+    return {name: torch.from_numpy(np.array(value, order="C")) for name, value in feed.items()}

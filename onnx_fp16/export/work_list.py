@@ -1,0 +1,100 @@
+"""The fp32 graphs of a model folder, each with its samples, its settings and its place in the output."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from onnx_fp16.config import OptimizationConfig, matches
+from onnx_fp16.errors import InputError, VerificationError, warn
+from onnx_fp16.export import layout
+from onnx_fp16.export.extra import EXPORTING, require
+from onnx_fp16.export.graph_file import GraphFile
+from onnx_fp16.export.preprocessing import Feed, Preprocessor
+from onnx_fp16.export.samples.choice import Samples, default_samples, given_samples
+from onnx_fp16.export.samples.decoding import PAST, PRESENT
+from onnx_fp16.export.source import ModelFolder
+from onnx_fp16.report import FolderReport, Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    path: Path
+    name: str
+    """The converted file's path in the output folder."""
+    label: str
+    """What its report calls the source."""
+    config: OptimizationConfig
+    feeds: list[Feed]
+    synthetic: bool
+    notes: list[str]
+
+
+def work_list(
+    folder: ModelFolder, config: OptimizationConfig, given: Sequence[Any] | None, scratch: Path
+) -> list[Job]:
+    """A job for each graph in `folder`, or for each that its checkpoint exports to in `scratch`."""
+    preprocessor = Preprocessor(folder, trust_remote_code=config.trust_remote_code)
+    folder.read_json("config.json")  # Rewritten last, so find a fault in it first.
+    if folder.has_checkpoint:
+        root = scratch
+        errors, samples = _export(preprocessor, config, scratch)
+    else:
+        root = folder.path
+        errors, samples = dict.fromkeys(folder.graphs()), Samples()
+        if config.task:
+            warn(f"{folder.name} is already exported, so the task {config.task!r} has no effect.")
+    graphs = [GraphFile(path) for path in errors]
+    if config.verify and given:
+        samples = given_samples(given, graphs, preprocessor)
+    elif config.verify and not folder.has_checkpoint:
+        samples = default_samples(graphs, preprocessor)
+
+    jobs = []
+    for graph in graphs:
+        relative = PurePosixPath(graph.path.relative_to(root).as_posix())
+        feeds, error = samples.feeds.get(graph.path, []), errors[graph.path]
+        notes = [] if error is None else [f"The fp32 export is within {error:.1e} of torch."]
+        jobs.append(
+            Job(
+                path=graph.path,
+                name=layout.graph_name(relative, config),
+                label=folder.name if folder.has_checkpoint else f"{folder.name.rstrip('/')}/{relative}",
+                config=_with_half_cache(config, graph),
+                feeds=feeds,
+                synthetic=samples.synthetic,
+                notes=[*notes, samples.note] if samples.note and feeds else notes,
+            )
+        )
+    for name, count in Counter(job.name for job in jobs).items():
+        if count > 1:
+            clashing = " and ".join(job.label for job in jobs if job.name == name)
+            raise InputError(f"{clashing} would both become {name}. Move one of them away.")
+    return jobs
+
+
+def _export(
+    preprocessor: Preprocessor, config: OptimizationConfig, scratch: Path
+) -> tuple[dict[Path, float | None], Samples]:
+    require(f"Exporting {preprocessor.folder.name}", *EXPORTING, "transformers")
+    from onnx_fp16.export.pretrained import export_pretrained
+
+    try:
+        return export_pretrained(preprocessor, config, scratch)
+    except VerificationError as error:
+        assert isinstance(error.report, Report)
+        name = layout.graph_name(PurePosixPath(error.report.source), config)
+        report = replace(error.report, source=preprocessor.folder.name)
+        raise VerificationError(FolderReport({name: report})) from error
+
+
+def _with_half_cache(config: OptimizationConfig, graph: GraphFile) -> OptimizationConfig:
+    """What one step hands to the next is fp16 on both sides, so that no token pays for casting it."""
+    globs = [f"{PAST}.*", f"{PRESENT}.*"] if config.fp16 else []
+    if config.output_dtype == "float16":
+        globs.append("encoder_hidden_states")
+    present = [glob for glob in globs if any(matches(name, [glob]) for name in graph.inputs + graph.outputs)]
+    return replace(config, half_io=(*config.half_io, *present))
