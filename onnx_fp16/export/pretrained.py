@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from pathlib import Path
 
 from onnx_fp16.config import OptimizationConfig
@@ -31,6 +32,8 @@ def export_pretrained(
         return dict.fromkeys(exported), Samples()
     files = [GraphFile(path) for path in exported]
     samples = default_samples(files, preprocessor)
-    return {
-        f.path: check_export(f, exported[f.path].reference, samples.feeds[f.path]) for f in files
-    }, samples
+    errors: dict[Path, float | None] = {}
+    for file in files:
+        with closing(file):
+            errors[file.path] = check_export(file, exported[file.path].reference, samples.feeds[file.path])
+    return errors, samples

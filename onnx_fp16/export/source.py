@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_fp16.errors import InputError, warn
-from onnx_fp16.export.libraries import explained
+from onnx_fp16.export.libraries import explained, quietly
 from onnx_fp16.progress import advance
 
 _CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json")
@@ -139,7 +139,7 @@ def _download(model_id: str) -> Path:
         raise InputError(f"{model_id} is neither a folder nor a Hugging Face model id.") from None
     advance(f"fetching {model_id}")
     small = [*(f"*{suffix}" for suffix in _COMPANION_SUFFIXES), "LICENSE*", "NOTICE*"]
-    with explained(f"{model_id} is not a folder, and could not be fetched from Hugging Face"):
+    with explained(f"{model_id} is not a folder, and could not be fetched from Hugging Face"), quietly():
         weights = ["model.safetensors", "model-*.safetensors", "[0-9]*_*/model*.safetensors"]
         path = Path(snapshot_download(model_id, allow_patterns=small + weights))
         if ModelFolder(path, model_id).has_checkpoint:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from onnxscript.optimizer import fold_constants
 _PREFIX = "model."
 
 
-def tidy(model: ir.Model) -> None:
+def tidy(model: ir.Model, output_names: Sequence[str]) -> None:
     common.InlinePass()(model)
     _shorten_weight_names(model.graph)
     _store_weights_transposed(model.graph)
@@ -21,8 +22,8 @@ def tidy(model: ir.Model) -> None:
     fold_constants(model, should_fold=_may_fold)
     common.RemoveUnusedNodesPass()(model)
     common.RemoveUnusedOpsetsPass()(model)
+    _name_outputs(model.graph, output_names)
     _name_nodes_by_module(model.graph)
-    common.OutputFixPass()(model)
     common.NameFixPass()(model)
     # The metadata holds stack traces, with this machine's paths.
     common.ClearMetadataAndDocStringPass()(model)
@@ -71,6 +72,17 @@ def _transposed(tensor: ir.TensorProtocol, shape: ir.Shape) -> ir.LazyTensor:
     return ir.LazyTensor(
         lambda: ir.Tensor(np.ascontiguousarray(tensor.numpy().T)), tensor.dtype, shape, name=tensor.name
     )
+
+
+def _name_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
+    """A value has one name, so an output that is an input, a weight or another output gets a copy."""
+    for index, (name, value) in enumerate(zip(names, list(graph.outputs), strict=True)):
+        if value.producer() is None or value in graph.outputs[:index]:
+            copy = ir.Value(name=name, type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[copy]))
+            graph.outputs[index] = copy
+        else:
+            value.name = name
 
 
 def _name_nodes_by_module(graph: ir.Graph) -> None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from onnx_fp16.export.axes import Axes, varying_axes
 from onnx_fp16.export.check import check_export
 from onnx_fp16.export.graph_file import GraphFile
 from onnx_fp16.export.preprocessing import Feed
-from onnx_fp16.export.samples.arguments import module_feeds
+from onnx_fp16.export.samples.arguments import call_with, module_feeds
 from onnx_fp16.export.tracing import Computation, Tensors, trace
 
 # Torch reads a size of 0 or 1 as a constant.
@@ -27,15 +26,15 @@ _SMALLEST_DYNAMIC = 2
 def export(module: torch.nn.Module, samples: Any, path: Path, *, verify: bool) -> tuple[Path, list[Feed]]:
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be exported. Pass the module that it was made from.")
+    module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
     feeds = module_feeds(module, samples)
     with _for_inference(module) as ready:
         computation = Computation(ready, lambda feed: _call(ready, feed))
-        axes = varying_axes(feeds)
-        exported = trace(computation, _example(computation, feeds, axes), axes)
+        exported = trace(computation, *_example(computation, feeds))
         exported.save(path)
         if verify:
-            graph = GraphFile(path)
-            check_export(graph, computation.run, [*feeds, *_other_sizes(computation, graph, feeds[0])])
+            with closing(GraphFile(path)) as graph:
+                check_export(graph, computation.run, [*feeds, *_other_sizes(computation, graph, feeds[0])])
     return path, feeds
 
 
@@ -54,14 +53,7 @@ def _for_inference(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _call(module: torch.nn.Module, feed: Tensors) -> Tensors:
-    parameters = inspect.signature(module.forward).parameters.values()
-    by_position = {p.name for p in parameters if p.kind is p.POSITIONAL_ONLY}
-    takes_any = {p.kind for p in parameters if p.name in feed or p.kind is p.VAR_POSITIONAL}
-    if by_position or takes_any == {inspect.Parameter.VAR_POSITIONAL}:
-        result = module(*feed.values())
-    else:
-        result = module(**feed)
-    outputs = dict(_named_tensors(result, ""))
+    outputs = dict(_named_tensors(call_with(module, feed), ""))
     if not outputs:
         raise InputError(f"{type(module).__name__} returns no tensor, so there is nothing to export.")
     return {f"{name}_out" if name in feed else name: value for name, value in outputs.items()}
@@ -83,30 +75,40 @@ def _named_tensors(result: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]
             yield from _named_tensors(value, f"{name or 'output'}_{index}")
 
 
-def _example(computation: Computation, feeds: list[Feed], axes: Axes) -> Feed:
-    """A sample with no dynamic axis of size 1, made by repetition if need be and if the module runs on it."""
-
-    def short_axes(feed: Feed) -> set[str]:
-        return {
-            a for n, named in axes.items() for i, a in named.items() if feed[n].shape[i] < _SMALLEST_DYNAMIC
-        }
-
-    example = min(feeds, key=lambda feed: len(short_axes(feed)))
-    for label in sorted(short_axes(example)):
-        grown = _resized(example, axes, label, _SMALLEST_DYNAMIC)
-        example = grown if _runs(computation, grown) else example
-    return example
+def _example(computation: Computation, feeds: list[Feed]) -> tuple[Feed, Axes]:
+    """A sample to trace with, and its axes that the module takes at more than one size."""
+    axes = varying_axes(feeds)
+    example = max(
+        feeds, key=lambda feed: sum(size >= _SMALLEST_DYNAMIC for size in _sizes(feed, axes).values())
+    )
+    fixed = set()
+    for label, size in _sizes(example, axes).items():
+        other = next(_at_other_sizes(computation, example, axes, label), None)
+        if other is not None and size < _SMALLEST_DYNAMIC:
+            example = other
+        elif other is None and all(_sizes(feed, axes)[label] == size for feed in feeds):
+            fixed.add(label)
+    return example, {name: {i: a for i, a in named.items() if a not in fixed} for name, named in axes.items()}
 
 
 def _other_sizes(computation: Computation, graph: GraphFile, feed: Feed) -> Iterator[Feed]:
-    """`feed` with each dynamic axis at a smaller and a larger size, wherever torch accepts that."""
+    """`feed` with each of the graph's dynamic axes in turn at other sizes."""
     axes = {n: {i: d for i, d in enumerate(graph.shape(n)) if isinstance(d, str)} for n in graph.inputs}
-    sizes = {label: feed[name].shape[i] for name, named in axes.items() for i, label in named.items()}
-    for label, size in sizes.items():
-        for other in sorted({max(size // 2, 1), size + 3} - {size}):
-            resized = _resized(feed, axes, label, other)
-            if _runs(computation, resized):
-                yield resized
+    for label in _sizes(feed, axes):
+        yield from _at_other_sizes(computation, feed, axes, label)
+
+
+def _at_other_sizes(computation: Computation, feed: Feed, axes: Axes, label: str) -> Iterator[Feed]:
+    """`feed` with one axis larger and smaller, as far as the module runs on that."""
+    size = _sizes(feed, axes)[label]
+    for other in sorted({size + 3, max(size // 2, 1)} - {size}, reverse=True):
+        resized = _resized(feed, axes, label, other)
+        if _runs(computation, resized):
+            yield resized
+
+
+def _sizes(feed: Feed, axes: Axes) -> dict[str, int]:
+    return {label: feed[name].shape[axis] for name, named in axes.items() for axis, label in named.items()}
 
 
 def _resized(feed: Feed, axes: Axes, label: str, size: int) -> Feed:

@@ -68,7 +68,6 @@ def trace(computation: Computation, example: Feed, axes: Axes) -> Exported:
             computation,
             kwargs={"feed": _tensors(example)},
             input_names=list(example),
-            output_names=list(outputs),
             dynamic_shapes={"feed": dynamic},
             opset_version=OPSET,
             dynamo=True,
@@ -76,7 +75,7 @@ def trace(computation: Computation, example: Feed, axes: Axes) -> Exported:
             verbose=False,
         )
         assert program is not None
-        tidy(program.model)
+        tidy(program.model, list(outputs))
     name_axes(program.model.graph, axes)
     return Exported(program.model, computation.run)
 

@@ -50,14 +50,17 @@ def module_feeds(module: torch.nn.Module, samples: Any) -> list[Feed]:
     return feeds
 
 
+def call_with(module: torch.nn.Module, feed: Mapping[str, Any]) -> Any:
+    """Call `module` by keyword, unless one of the feed's values has no keyword."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    unnamed = {p.name for p in parameters if p.kind is p.POSITIONAL_ONLY}
+    unnamed |= {f"{p.name}_0" for p in parameters if p.kind is p.VAR_POSITIONAL}
+    return module(**feed) if unnamed.isdisjoint(feed) else module(*feed.values())
+
+
 def _arguments(signature: inspect.Signature, sample: Any) -> dict[str, Any]:
     """The sample's values by name, in the order of the signature."""
     if isinstance(sample, Mapping):
-        if not any(
-            p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY, p.VAR_KEYWORD)
-            for p in signature.parameters.values()
-        ):
-            return dict(sample)
         bound = signature.bind(**sample)
     else:
         bound = signature.bind(*(sample if isinstance(sample, tuple | list) else (sample,)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -32,14 +33,17 @@ def deal(
 ) -> dict[Path, list[Feed]]:
     """Each graph's feeds. If `strict`, a batch that fits no graph is an error."""
     dealt: dict[Path, list[Feed]] = {graph.path: [] for graph in graphs}
-    for done, batch in enumerate(batches):
-        advance("prepare samples", done, len(batches))
-        feeds = _feeds_from(batch, graphs, folder)
-        if strict and not any(feeds.values()):
-            taken = "; ".join(f"{g.path.name} takes {', '.join(g.inputs[:4])}" for g in graphs)
-            raise InputError(f"A sample with {describe(batch)} fits no graph: {taken}.")
-        for path, some in feeds.items():
-            dealt[path] += some
+    with ExitStack() as sessions:
+        for graph in graphs:
+            sessions.callback(graph.close)
+        for done, batch in enumerate(batches):
+            advance("prepare samples", done, len(batches))
+            feeds = _feeds_from(batch, graphs, folder)
+            if strict and not any(feeds.values()):
+                taken = "; ".join(f"{g.path.name} takes {', '.join(g.inputs[:4])}" for g in graphs)
+                raise InputError(f"A sample with {describe(batch)} fits no graph: {taken}.")
+            for path, some in feeds.items():
+                dealt[path] += some
     return dealt
 
 
@@ -54,11 +58,12 @@ def _feeds_from(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -
         if not decoding.is_decoder(graph):
             values = [] if is_decoder_feed else [batch]
         elif steps is None:
-            values = [batch]
+            is_first_step = any(name.startswith(decoding.PAST) and not v.size for name, v in batch.items())
+            values = [] if is_first_step and decoding.needs_filled_cache(graph) else [batch]
         else:
             values = [] if decoding.needs_filled_cache(graph) else list(steps.first)
             values += steps.later if decoding.has_past(graph) else []
-        feeds[graph.path] = [feed for feed in map(graph.fitted, values) if feed is not None]
+        feeds[graph.path] = [graph.feed(value) for value in values if graph.takes(value)]
     return feeds
 
 
@@ -76,13 +81,16 @@ def _with_defaults(batch: Feed) -> Feed:
 
 
 def _decode(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -> decoding.Steps | None:
-    decoder = next((g for g in graphs if decoding.is_decoder(g) and not decoding.needs_filled_cache(g)), None)
+    starters = [g for g in graphs if decoding.is_decoder(g) and not decoding.needs_filled_cache(g)]
+    # A merged decoder's feeds hold all that a plain one takes, but not the other way round.
+    decoder = max(starters, key=decoding.has_past, default=None)
     if decoder is None or "input_ids" not in decoder.inputs:
         return None
     if not decoding.reads_encoder(decoder):
-        return decoding.continue_prompt(decoder, batch) if "input_ids" in batch else None
+        is_prompt = "input_ids" in batch and batch["input_ids"].ndim == 2
+        return decoding.continue_prompt(decoder, batch) if is_prompt else None
     encoders = (g for g in graphs if not decoding.is_decoder(g) and "last_hidden_state" in g.outputs)
-    encoder = next((graph for graph in encoders if graph.fitted(batch)), None)
+    encoder = next((graph for graph in encoders if graph.takes(batch)), None)
     return decoding.answer(encoder, decoder, batch, _start_token(folder)) if encoder else None
 
 

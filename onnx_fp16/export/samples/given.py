@@ -13,6 +13,7 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.export.libraries import explained
 from onnx_fp16.export.preprocessing import Feed
 from onnx_fp16.export.samples.files import SUFFIXES
+from onnx_fp16.runtime.samples import read_npz
 
 _KNOWN_SUFFIXES = {".npz", *(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)}
 _EXPECTED = f"Expected: {', '.join(sorted(_KNOWN_SUFFIXES))}."
@@ -64,5 +65,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read_npz(path: Path) -> Feed:
-    with explained(f"{path} could not be read as .npz arrays"), np.load(path, allow_pickle=False) as arrays:
-        return dict(arrays)
+    try:
+        return read_npz(path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
