@@ -1,0 +1,144 @@
+"""What a run found. Field names are the keys of the JSON report."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """How far one output is from the reference, at worst over the samples."""
+
+    relative_l2: float
+    max_abs: float
+    cosine: float
+    tolerance: float | None
+    """None if the output is ignored, or judged by the user's function."""
+    passed: bool
+    reason: str | None = None
+    """Why it failed, or why a figure is missing."""
+
+
+@dataclass(frozen=True)
+class KeptNode:
+    """A node that computes in fp32."""
+
+    node: str
+    op: str
+    reason: str
+    rule: str
+    """What the reasons of its kind have in common."""
+
+
+@dataclass(frozen=True)
+class RescaledNode:
+    """A product whose operands are multiplied by powers of two, so that it fits fp16."""
+
+    node: str
+    weight: str
+    weight_shift: int
+    input_shift: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One node's output on the samples."""
+
+    node: str
+    op: str
+    precision: str
+    peak: float | None
+    """The largest magnitude in fp32, masks apart."""
+    error: float | None
+    """Relative error, estimated from a spread of the elements on one sample."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The result of `optimize` or `verify` on one graph."""
+
+    verdict: str
+    source: str
+    output: str | None = None
+    method: str | None = None
+    samples: str | None = None
+    sample_count: int = 0
+    error: float | None = None
+    tolerance: float
+    outputs: dict[str, OutputError] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+    first_bad_node: str | None = None
+    fp16_weight_share: float
+    widened_weight_share: float = 0.0
+    fp16_flop_share: float
+    casts_added: int
+    runtime: dict[str, str | None]
+    cpu_nodes: list[str] | None = None
+    bytes_before: int
+    bytes_after: int
+    kept_fp32: list[KeptNode] = field(default_factory=list)
+    rescaled: list[RescaledNode] = field(default_factory=list)
+    fp32_weights: list[str] = field(default_factory=list)
+    optimizations: dict[str, int] = field(default_factory=dict)
+    fusions: dict[str, int] = field(default_factory=dict)
+    repair_runs: int = 0
+    layers: list[Layer] = field(default_factory=list, repr=False)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data that strict JSON can hold."""
+        return {"schema_version": SCHEMA_VERSION, **strict(asdict(self))}
+
+    def to_json(self) -> str:
+        return dump(self.to_dict())
+
+
+@dataclass(frozen=True)
+class FolderReport:
+    """The result for a folder: one report for each graph, by its path in the folder."""
+
+    graphs: dict[str, Report]
+
+    @property
+    def verdict(self) -> str:
+        verdicts = {report.verdict for report in self.graphs.values()}
+        if "failed" in verdicts:
+            return "failed"
+        return "passed" if verdicts == {"passed"} else "unverified"
+
+    @property
+    def failures(self) -> list[str]:
+        return [f"{name}: {line}" for name, report in self.graphs.items() for line in report.failures]
+
+    def to_dict(self) -> dict[str, Any]:
+        graphs = {name: report.to_dict() for name, report in self.graphs.items()}
+        return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, "graphs": graphs}
+
+    def to_json(self) -> str:
+        return dump(self.to_dict())
+
+
+def strict(data: Any) -> Any:
+    """Replace each non-finite figure by None, and put the reason beside it as `KEY_reason`."""
+    if isinstance(data, list | tuple):
+        return [strict(item) for item in data]
+    if not isinstance(data, dict):
+        return None if isinstance(data, float) and not math.isfinite(data) else data
+    result = {}
+    for key, value in data.items():
+        result[key] = strict(value)
+        if value is not None and result[key] is None:
+            result[f"{key}_reason"] = "undefined (NaN)" if math.isnan(value) else "infinite"
+    return result
+
+
+def dump(data: dict[str, Any]) -> str:
+    return json.dumps(data, indent=2, allow_nan=False) + "\n"

@@ -1,0 +1,111 @@
+"""A report as a summary that fits one screen."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from onnx_fp16.report.data import FolderReport, KeptNode, Report
+
+_OUTPUTS, _GROUPS, _LABEL = 4, 6, 13
+_METHODS = {
+    "simulated": "in simulated fp16 on the CPU",
+    "cuda": "on the CUDA provider",
+    "webgpu": "on the WebGPU provider",
+}
+
+
+def printable(text: str) -> str:
+    """Names come from a model's author, and must not reach a terminal as escape codes or new lines."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def size_text(count: int) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor:
+            return f"{count / factor:.1f} {unit}"
+    return f"{count} B"
+
+
+def share_text(share: float) -> str:
+    """Rounded down, so that only the whole is 100 %."""
+    return f"{math.floor(share * 1000 + 1e-9) / 10:g} %"
+
+
+def figure_text(figure: float | None) -> str:
+    return f"{figure:.1e}" if figure is not None and math.isfinite(figure) else "not finite"
+
+
+def headline(report: Report) -> str:
+    """The verdict, with what it holds for."""
+    if report.method is None:
+        return f"{report.verdict.upper()}: no model was run"
+    plural = "s" * (report.sample_count != 1)
+    return (
+        f"{report.verdict.upper()} {_METHODS[report.method]}, on {report.sample_count} {report.samples} sample{plural}"
+    )
+
+
+def summary(report: Report | FolderReport) -> str:
+    if isinstance(report, FolderReport):
+        return "\n\n".join(f"{printable(name)}\n{summary(graph)}" for name, graph in report.graphs.items())
+    lines = [headline(report), *report.failures, ""]
+    for label, texts in _rows(report):
+        lines += [f"{label if not at else '':<{_LABEL}}{text}" for at, text in enumerate(texts)]
+    return "\n".join(map(printable, lines))
+
+
+def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
+    yield "Model", [f"{report.source} -> {report.output or 'nothing written'}"]
+    ratio = f"{report.bytes_after / max(report.bytes_before, 1) * 100:.1f} %"
+    yield "Size", [f"{size_text(report.bytes_before)} -> {size_text(report.bytes_after)} ({ratio})"]
+    widened = (
+        f" ({share_text(report.widened_weight_share)} widened at load)" if report.widened_weight_share >= 1e-3 else ""
+    )
+    weights, work = share_text(report.fp16_weight_share), share_text(report.fp16_flop_share)
+    yield "In fp16", [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"]
+    yield "Error", _errors(report)
+    yield "Kept in fp32", _kept(report.kept_fp32)
+    if report.rescaled:
+        yield "Rescaled", [f"{len(report.rescaled)} products, by powers of two, to stay in fp16"]
+    if report.fusions:
+        yield "Fused", [", ".join(f"{count} {name}" for name, count in report.fusions.items())]
+    if report.repair_runs:
+        yield "Repair", [f"{report.repair_runs} runs"]
+    if report.cpu_nodes:
+        yield "On the CPU", [f"{len(report.cpu_nodes)} nodes, such as {report.cpu_nodes[0]}"]
+    if report.method:
+        yield "Runtime", [f"onnxruntime {report.runtime['version']} on {report.runtime['device']}"]
+    synthetic = ["The samples were synthetic. Give --samples for a verdict on real inputs."] * (
+        report.samples == "synthetic"
+    )
+    yield "Notes", synthetic + report.notes
+    yield "Warnings", report.warnings
+
+
+def _errors(report: Report) -> list[str]:
+    ranked = sorted(report.outputs.items(), key=lambda item: (item[1].passed, -item[1].relative_l2))
+    lines = []
+    for name, found in ranked[:_OUTPUTS]:
+        limit = f"tolerance {found.tolerance:.1e}" if found.tolerance is not None else found.reason or "own function"
+        lines.append(f"{name}: {figure_text(found.relative_l2)} ({limit}){'' if found.passed else ' FAILED'}")
+    if rest := ranked[_OUTPUTS:]:
+        lines.append(f"{len(rest)} more outputs, at most {figure_text(max(found.relative_l2 for _, found in rest))}")
+    return lines
+
+
+def _kept(nodes: list[KeptNode]) -> list[str]:
+    groups: dict[str, list[KeptNode]] = {}
+    for node in nodes:
+        groups.setdefault(node.rule, []).append(node)
+    ranked = sorted(groups.values(), key=lambda group: -len(group))
+    lines = []
+    for group in ranked[:_GROUPS]:
+        ops = [op for op, _ in Counter(node.op for node in group).most_common()]
+        named = ", ".join(ops[:3]) + ", ..." * (len(ops) > 3)
+        example = "e.g. " * (len({node.reason for node in group}) > 1)
+        lines.append(f"{len(group)} x {named}: {example}{group[0].reason}")
+    if rest := ranked[_GROUPS:]:
+        lines.append(f"{sum(map(len, rest))} more nodes; --report lists all")
+    return lines or ["nothing"]
