@@ -1,0 +1,57 @@
+"""A temporary folder for the big tensors that a run computes."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from onnx_fp16.storage import tensors
+from onnx_fp16.storage.contents import all_tensors
+
+_ALIGNMENT = 64
+
+
+class Scratch:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._settled: dict[tuple[object, ...], tensors.Span] = {}
+
+    def tensor(self, values: np.ndarray, name: str) -> TensorProto:
+        """A tensor of these values, on disk if it is big."""
+        tensor = numpy_helper.from_array(np.asarray(values), name)
+        self.spill(tensor)
+        return TensorProto.FromString(tensor.SerializeToString())  # A message never gives memory back.
+
+    def spill(self, tensor: TensorProto) -> None:
+        """Move a big tensor out of memory."""
+        if tensor.data_type != TensorProto.STRING and not tensors.is_small(tensor):
+            tensors.refer(tensor, self._append(tensor))
+
+    def settle(self, model: ModelProto) -> None:
+        """Carry out the model's pending conversions, each once a run, so that it can be run."""
+        for tensor, _ in all_tensors(model):
+            if tensors.is_pending(tensor):
+                key = (tensor.data_type, *(entry.value for entry in tensor.external_data))
+                if key not in self._settled:
+                    self._settled[key] = self._append(tensor)
+                tensors.refer(tensor, self._settled[key])
+
+    def _append(self, tensor: TensorProto) -> tensors.Span:
+        path = self.folder / "tensors"
+        with path.open("ab") as stream:
+            stream.write(bytes(-stream.tell() % _ALIGNMENT))
+            offset = stream.tell()
+            for chunk in tensors.chunks(tensor):
+                stream.write(chunk)
+            return tensors.Span(str(path), offset, stream.tell() - offset)
+
+
+@contextmanager
+def scratch_space() -> Iterator[Scratch]:
+    with tempfile.TemporaryDirectory(prefix="onnx-fp16-", ignore_cleanup_errors=True) as folder:
+        yield Scratch(Path(folder).resolve())

@@ -1,0 +1,154 @@
+"""Tensors as streams: references to bytes on disk, read and converted in chunks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from onnx_fp16.errors import InputError
+
+SMALL_BYTES = 4096
+"""Tensors up to this size are held in memory."""
+
+_SMALL_INDEX_BYTES = 65536  # Shape inference needs lists of sizes in memory.
+_CHUNK_BYTES = 1 << 19  # Stays in the processor's cache between reading and converting.
+_PENDING = "pending_shift"
+
+
+class Span(NamedTuple):
+    """Bytes in a file."""
+
+    path: str
+    offset: int
+    length: int
+
+
+def is_reference(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def is_pending(tensor: TensorProto) -> bool:
+    """Whether the reference is to fp32 values that are yet to be converted."""
+    return any(entry.key == _PENDING for entry in tensor.external_data)
+
+
+def is_small(tensor: TensorProto) -> bool:
+    limit = _SMALL_INDEX_BYTES if tensor.data_type == TensorProto.INT64 else SMALL_BYTES
+    return byte_size(tensor) <= limit
+
+
+def element_count(tensor: TensorProto) -> int:
+    return math.prod(tensor.dims)
+
+
+def byte_size(tensor: TensorProto) -> int:
+    """The size of the tensor's raw data."""
+    if tensor.data_type == TensorProto.STRING:
+        return sum(map(len, tensor.string_data))
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return (element_count(tensor) * _bits(dtype) + 7) // 8
+
+
+def _bits(dtype: np.dtype) -> int:
+    packed = {"int2": 2, "int4": 4, "float4": 4, "float6": 6}
+    return packed.get(dtype.name.removeprefix("u").partition("_")[0], dtype.itemsize * 8)
+
+
+def span(tensor: TensorProto) -> Span:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return Span(entries["location"], int(entries["offset"]), int(entries["length"]))
+
+
+def refer(tensor: TensorProto, where: Span) -> None:
+    """Make the tensor a reference to `where`."""
+    _clear_data(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in zip(("location", "offset", "length"), where, strict=True):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def inline(tensor: TensorProto) -> None:
+    """Bring a reference's bytes into memory."""
+    if is_reference(tensor):
+        data = b"".join(bytes(chunk) for chunk in chunks(tensor))
+        _clear_data(tensor)
+        tensor.raw_data = data
+
+
+def to_array(tensor: TensorProto) -> np.ndarray:
+    """All of the tensor's values. Callers bound its size."""
+    if not is_reference(tensor):
+        return numpy_helper.to_array(tensor)
+    loaded = TensorProto()
+    loaded.CopyFrom(tensor)
+    inline(loaded)
+    return numpy_helper.to_array(loaded)
+
+
+def assign(tensor: TensorProto, values: np.ndarray) -> None:
+    """Replace the tensor's values and type; its name and doc string stay."""
+    _clear_data(tensor)
+    tensor.ClearField("dims")
+    tensor.MergeFrom(numpy_helper.from_array(np.asarray(values)))
+
+
+def convert(tensor: TensorProto, data_type: int, shift: int = 0) -> None:
+    """Make an fp32 tensor hold its values times 2**-shift as `data_type`.
+
+    A big tensor only notes this; the work is done chunk by chunk when its bytes are read.
+    """
+    if not is_reference(tensor):
+        assign(tensor, _converted(to_array(tensor), data_type, shift))
+    elif shift or data_type != tensor.data_type:
+        tensor.data_type = data_type
+        tensor.external_data.add(key=_PENDING, value=str(shift))
+        if is_small(tensor):
+            inline(tensor)
+
+
+def chunks(tensor: TensorProto) -> Iterator[memoryview]:
+    """The tensor's raw data. Each chunk is valid until the next is taken."""
+    if not is_reference(tensor):
+        yield memoryview(tensor.raw_data or numpy_helper.from_array(to_array(tensor)).raw_data)
+        return
+    shifts = [int(entry.value) for entry in tensor.external_data if entry.key == _PENDING]
+    for chunk in _read(span(tensor)):
+        if shifts:
+            yield _converted(np.frombuffer(chunk, "<f4"), tensor.data_type, shifts[0]).data.cast("B")
+        else:
+            yield chunk
+
+
+def value_chunks(tensor: TensorProto) -> Iterable[np.ndarray]:
+    """The values of a tensor of whole-byte elements, as flat chunks."""
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return (np.frombuffer(chunk, dtype) for chunk in chunks(tensor) if len(chunk))
+
+
+def _converted(values: np.ndarray, data_type: int, shift: int) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        scaled = np.ldexp(values, -shift) if shift else values
+        return np.asarray(scaled, helper.tensor_dtype_to_np_dtype(data_type))
+
+
+def _read(where: Span) -> Iterator[memoryview]:
+    # Not mmap: mapped pages would count as this process's memory.
+    buffer = memoryview(bytearray(min(where.length, _CHUNK_BYTES)))
+    with Path(where.path).open("rb") as stream:
+        stream.seek(where.offset)
+        for done in range(0, where.length, _CHUNK_BYTES):
+            chunk = buffer[: where.length - done]
+            if stream.readinto(chunk) != len(chunk):
+                raise InputError(f"{where.path} became shorter while it was being read.")
+            yield chunk
+
+
+def _clear_data(tensor: TensorProto) -> None:
+    typed = ("float_data", "int32_data", "int64_data", "uint64_data", "double_data", "string_data")
+    for name in (*typed, "raw_data", "external_data", "data_location"):
+        tensor.ClearField(name)  # type: ignore[arg-type,unused-ignore]
