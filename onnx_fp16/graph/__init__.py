@@ -1,0 +1,1 @@
+"""Walking and editing graphs, element types, and passes that keep a model's results."""

@@ -1,0 +1,22 @@
+"""Passes from fp32 to fp32. Each takes a `Context`, edits its model, and returns how many changes it made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnx import ModelProto, NodeProto
+
+from onnx_fp16.graph import walk
+from onnx_fp16.storage.scratch import Scratch
+
+
+@dataclass(frozen=True)
+class Context:
+    model: ModelProto
+    """Mended, and left so."""
+    protected: frozenset[str]
+    """First outputs of the nodes that the user listed, which are never folded, merged or fused."""
+    scratch: Scratch
+
+    def may_change(self, node: NodeProto) -> bool:
+        return walk.key(node) not in self.protected
