@@ -1,0 +1,61 @@
+"""What rules want to know about a model, each worked out once."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from onnx import TensorProto
+
+from onnx_fp16.graph import walk
+from onnx_fp16.precision.flow import Flow, Step
+from onnx_fp16.precision.operators import HALF_MAX, HALF_MIN_NORMAL, LOOKUPS, MATRIX, MOVES
+from onnx_fp16.progress import advance
+from onnx_fp16.storage.stats import Stats, measure
+
+_TINY_RMS = HALF_MIN_NORMAL / 8  # Rounding to subnormals then costs over 2e-3 of the norm.
+
+
+class Facts:
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+
+    @cached_property
+    def stats(self) -> dict[str, Stats]:
+        """Of each stored fp32 tensor, and of what each ConstantOfShape fills with."""
+        held = {name: stored.tensor for name, stored in self.flow.stored.items()}
+        fills = (step for step in self.flow.steps if step.op == "ConstantOfShape")
+        held |= {step.key: fill for step in fills if (fill := walk.attribute(step.node, "value")) is not None}
+        found = {}
+        for done, (name, tensor) in enumerate(held.items()):
+            if tensor.data_type == TensorProto.FLOAT:
+                advance("scan weights", done, len(held))
+                found[name] = measure(tensor)
+        return found
+
+    def is_too_big(self, value: str) -> bool:
+        return value in self.stats and self.stats[value].peak > HALF_MAX
+
+    def is_too_small(self, value: str) -> bool:
+        return value in self.stats and 0 < self.stats[value].rms < _TINY_RMS
+
+    @cached_property
+    def weights(self) -> set[str]:
+        """Stored matrices, also after a Transpose or the like. A list of frequencies is none."""
+        matrices = [name for name, stored in self.flow.stored.items() if sum(size > 1 for size in stored.dims) > 1]
+
+        def only_moves(step: Step, value: str) -> bool:
+            passes = step.op in MOVES - LOOKUPS or step.op in ("Cast", "DequantizeLinear")
+            return passes and value in step.data
+
+        return {*matrices, *(name for step in self.flow.downstream(matrices, only_moves) for name in step.outputs)}
+
+    def is_layer(self, step: Step) -> bool:
+        """Whether the step applies learned weights."""
+        return (step.op in MATRIX or step.op in LOOKUPS) and not self.weights.isdisjoint(step.data)
+
+    @cached_property
+    def activations(self) -> set[str]:
+        """What learned weights have gone into, as opposed to masks, positions and sizes."""
+        first = [name for step in self.flow.steps if self.is_layer(step) for name in step.outputs]
+        later = self.flow.downstream(first, lambda step, value: value in step.data)
+        return {*first, *(name for step in later for name in step.outputs)}

@@ -1,0 +1,123 @@
+"""Carries out a plan with onnxconverter-common, and mends the types that it leaves behind."""
+
+from __future__ import annotations
+
+import warnings
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from onnx_fp16.errors import InputError
+from onnx_fp16.graph import edit, types, walk
+from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.passes import Context
+from onnx_fp16.graph.passes.casts import simplify_casts
+from onnx_fp16.graph.passes.dead import prune
+from onnx_fp16.graph.passes.duplicates import merge_duplicates
+from onnx_fp16.graph.passes.identities import bypass_identities
+from onnx_fp16.precision.apply import declare, name_half_output, saturate
+from onnx_fp16.precision.flow import Flow, Step
+from onnx_fp16.precision.operators import CONTROL, HALF_MAX
+from onnx_fp16.precision.plan import Plan
+from onnx_fp16.precision.rewrites import shield_layer_norms
+from onnx_fp16.storage.contents import all_tensors
+from onnx_fp16.storage.scratch import Scratch
+from onnx_fp16.storage.writer import MAX_INLINE_BYTES, in_memory, stored_size
+
+_SMALLEST = 2.0**-24  # Left at its defaults the library clamps weights to between 1e-7 and 1e4.
+
+
+def apply_with_library(model: ModelProto, plan: Plan, scratch: Scratch) -> ModelProto:
+    from onnxconverter_common import float16
+
+    if stored_size(model) > MAX_INLINE_BYTES:
+        raise InputError("onnxconverter-common converts no model above 2 GB. Use --converter native.")
+    flow = Flow(edit.copy(model))
+    saturate(flow, plan, scratch)
+    wishes = _Wishes(flow, plan)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # One for each tensor with a subnormal in it.
+            converted = float16.convert_float_to_float16(
+                in_memory(flow.model),
+                _SMALLEST,
+                HALF_MAX,
+                op_block_list=[],
+                node_block_list=wishes.blocked,
+                check_fp16_ready=False,
+            )
+    except Exception as error:  # It raises whatever its own code runs into.
+        raise InputError(f"onnxconverter-common fails on this model: {error!r}. Use --converter native.") from None
+    wishes.enforce(converted)
+    context = Context(converted, frozenset(), scratch)
+    for tidy in (simplify_casts, bypass_identities, merge_duplicates):
+        tidy(context)
+    prune(converted)
+    shield_layer_norms(converted)
+    for tensor, may_refer in all_tensors(converted):
+        if may_refer:
+            scratch.spill(tensor)
+    return ModelProto.FromString(converted.SerializeToString())
+
+
+class _Wishes:
+    """The precision that the plan gives each input of each node, by node name, which the library keeps."""
+
+    def __init__(self, flow: Flow, plan: Plan) -> None:
+        self.model, self.names = flow.model, edit.Names.of(flow.model)
+        for node in walk.nodes(self.model.graph):
+            node.name = node.name or self.names.fresh(node.op_type)
+        floats = {name for name, found in flow.types.items() if found == types.FLOAT}
+        self.declared = {name: name in plan.half_io for name in floats & (flow.inputs | flow.outputs)}
+        self.reads: dict[tuple[str, int], bool] = {}
+        self.halved: dict[str, Step] = {}
+        self.blocked: list[str] = []
+        for step in flow.steps:
+            half = step.flexible and step.key not in plan.kept
+            self.reads |= {
+                (step.node.name, port.position): half and port.flexible for port in step.reads if not port.info
+            }
+            self.declared |= {port.value: half for port in step.writes if port.info}
+            for port in step.reads:
+                if port.info:
+                    inner, port.info.name = port.value, self.names.fresh(f"{port.value}_result")
+                    self.deliver(flow.home[inner], inner, port.info.name, half)
+            if half and step.writes:
+                self.halved[step.node.name] = step
+            elif not half and step.op not in CONTROL and (step.reads or step.writes):
+                self.blocked.append(step.node.name)
+        results = {name: self.names.fresh(f"{name}_result") for name in sorted(floats & flow.outputs - flow.inputs)}
+        edit.rename(self.model, results)
+        for name, inner in results.items():
+            self.deliver(self.model.graph, inner, name, name in plan.half_io)
+
+    def deliver(self, graph: GraphProto, inner: str, result: str, half: bool) -> None:
+        """Pass a graph's result through a node, so that its type can be set like any input's."""
+        node = helper.make_node("Identity", [inner], [result], self.names.fresh("Identity"))
+        graph.node.append(node)
+        self.reads[node.name, 0] = self.declared[result] = half
+
+    def enforce(self, model: ModelProto) -> None:
+        build = edit.Builder(model)
+        scopes = {node.name: graph for graph in walk.graphs(model.graph) for node in graph.node}
+        for graph in walk.graphs(model.graph):
+            del graph.value_info[:]
+            for value in (*graph.input, *graph.output):
+                if value.name in self.declared:
+                    declare(value, self.declared[value.name])
+        casts = []
+
+        def visit(node: NodeProto, found: dict[str, str]) -> None:
+            if node.name in self.halved:
+                name_half_output(node, self.halved[node.name])
+            for at, name in enumerate(node.input):
+                half = self.reads.get((node.name, at))
+                if half is not None and found.get(name) != (wanted := types.HALF if half else types.FLOAT):
+                    node.input[at] = build("Cast", name, to=TensorProto.FLOAT16 if half else TensorProto.FLOAT)
+                    found[node.input[at]] = wanted
+                    casts.append((scopes[node.name], build.take()))
+
+        types.infer_types(model, visit)
+        for graph, nodes in casts:
+            graph.node.extend(nodes)
+        for graph in walk.graphs(model.graph):
+            sort_nodes(graph)

@@ -1,0 +1,35 @@
+"""Static rules. Each takes the facts about a model and yields steps to keep in fp32, with a reason."""
+
+from __future__ import annotations
+
+from onnx_fp16.precision.facts import Facts
+from onnx_fp16.precision.plan import Keep
+from onnx_fp16.precision.rules import counting, kernels, sums, weights
+
+RULES = (
+    kernels.without_half_kernel,
+    kernels.quantisers,
+    weights.vanishing_weights,
+    weights.batchnorm_variance,
+    weights.folded_scales,
+    counting.shape_arithmetic,
+    counting.rounded_values,
+    counting.positions,
+    counting.output_lengths,
+    sums.unstable_operators,
+    sums.accumulating_scatters,
+    sums.powers_into_sums,
+    sums.sums_until_divided,
+    sums.epsilons,
+    sums.logs_of_probabilities,
+)
+
+
+def apply_rules(facts: Facts) -> dict[str, Keep]:
+    """The first rule to keep a step gives its reason, unless a later one needs its weights too."""
+    kept: dict[str, Keep] = {}
+    for rule in RULES:
+        for step, keep in rule(facts):
+            if step.flexible and (step.key not in kept or keep.exact > kept[step.key].exact):
+                kept[step.key] = keep
+    return kept

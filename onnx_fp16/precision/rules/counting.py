@@ -1,0 +1,73 @@
+"""Floats that count or measure something. fp16 holds whole numbers only up to 2048."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnx_fp16.graph.types import is_integer
+from onnx_fp16.precision.facts import Facts
+from onnx_fp16.precision.flow import Step
+from onnx_fp16.precision.operators import COMPARISONS, MATRIX, ROUNDINGS, SIZES, ops
+from onnx_fp16.precision.plan import Keep
+
+_COUNTERS = SIZES | ops("Range NonZero ArgMax ArgMin TopK")
+_GEOMETRY = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1)}
+_LENGTHS = {"Range": 1, "ConstantOfShape": 0, "Expand": 1, "Tile": 1}
+
+
+def shape_arithmetic(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """From a size or an index on, until an activation comes in."""
+    flow = facts.flow
+    counts = {
+        step.outputs[-1] for step in flow.steps if step.op in _COUNTERS and is_integer(flow.types.get(step.outputs[-1]))
+    }
+    counts |= {step.key for step in flow.steps if step.op == "Range"}
+    keep = Keep("shape arithmetic", "computes with sizes or indices; fp16 counts only to 2048", exact=True)
+    for step in flow.steps:
+        on_counts = any(name in counts for name in step.data) and counts.issuperset(flow.computed(step))
+        if on_counts and not facts.is_layer(step):
+            yield step, keep
+            if step.op not in COMPARISONS:
+                counts.update(step.outputs)
+
+
+def rounded_values(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """Back from where a float becomes a whole number or a size, as far as the last matrix product."""
+    flow = facts.flow
+    sinks = [step for step in flow.steps if _rounds(facts, step)]
+    values = [name for step in sinks for name in step.inputs]
+    for step in flow.steps:
+        values += [port.value for port in step.reads if port.position in _GEOMETRY.get(step.op, ())]
+    before = flow.upstream(
+        values, lambda step: bool(step.writes) and step.op not in MATRIX and not facts.is_layer(step)
+    )
+    reason = "its result becomes a whole number or a size, which an error of 5e-4 can change by one"
+    return ((step, Keep("rounded later", reason, exact=True)) for step in sinks + before)
+
+
+def positions(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    flow = facts.flow
+    waves = [step.key for step in flow.steps if step.op in ("Sin", "Cos") and step.key not in facts.activations]
+    keep = Keep("position into Sin or Cos", "near 1000 an fp16 angle is off by a quarter radian", exact=True)
+    return ((step, keep) for step in flow.upstream(waves, lambda step: bool(step.writes)))
+
+
+def output_lengths(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """All that predicts a length, as speech synthesis does, where that is the lesser part of the model.
+
+    One duration that rounds the other way shifts the whole output, and samples show that only by luck.
+    """
+    flow = facts.flow
+    lengths = [step.inputs[_LENGTHS[step.op]] for step in flow.steps if step.op in _LENGTHS]
+    arithmetic = flow.upstream(lengths, lambda step: step.op not in MATRIX | COMPARISONS | {"NonZero", "TopK"})
+    predicted = [step.key for step in arithmetic if _rounds(facts, step) and step.key in facts.activations]
+    predictor = flow.upstream(predicted, lambda step: True, lambda step: [] if step.op in SIZES else step.inputs)
+    own = {name for step in predictor for name in step.inputs if name in flow.stored}
+    if 2 * sum(flow.stored[name].size for name in own) <= sum(stored.size for stored in flow.stored.values()):
+        keep = Keep("decides a length", "feeds a length that is rounded; off by one, it shifts the output", exact=True)
+        yield from ((step, keep) for step in predictor)
+
+
+def _rounds(facts: Facts, step: Step) -> bool:
+    truncates = step.op == "Cast" and is_integer(facts.flow.types.get(step.key))
+    return bool(step.reads) and (truncates or step.op in ROUNDINGS)

@@ -1,0 +1,50 @@
+"""Stored values that fp16 would wipe out. Those that are too big are in `extremes`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnx_fp16.graph import walk
+from onnx_fp16.precision.facts import Facts
+from onnx_fp16.precision.flow import Step
+from onnx_fp16.precision.operators import COMPARISONS, HALF_MIN_NORMAL, LOOKUPS, MATRIX, MOVES, ops
+from onnx_fp16.precision.plan import Keep
+from onnx_fp16.precision.rewrites import alpha_error, folded_alpha
+from onnx_fp16.storage import tensors
+
+# A tiny bias is lost beside what it is added to in fp32 as well, so sums are not here.
+_SCALING = MATRIX | LOOKUPS | COMPARISONS | ops("Mul Div Pow")
+
+
+def vanishing_weights(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    flow = facts.flow
+    for name in filter(facts.is_too_small, facts.stats):
+        reason = f"{name!r} is about {facts.stats[name].rms:.1e}; fp16 loses digits below 6.1e-05"
+        moves = flow.downstream([name], lambda step, value: step.op in MOVES - LOOKUPS and value in step.data)
+        values = [name, *(output for step in moves for output in step.outputs)]
+        scaled = [
+            step
+            for value in values
+            for step in flow.readers.get(value, ())
+            if step.op in _SCALING and value in step.inputs[:2]
+        ]
+        if scaled:
+            yield from ((step, Keep("weight too small", reason, exact=True)) for step in moves + scaled)
+
+
+def batchnorm_variance(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    for step in facts.flow.steps:
+        if step.op == "BatchNormalization" and step.inputs[4] in facts.stats:
+            variances = tensors.to_array(facts.flow.stored[step.inputs[4]].tensor)
+            least = float(variances.min(initial=1.0)) + walk.attribute(step.node, "epsilon", 1e-5)
+            if least < HALF_MIN_NORMAL / 8:
+                reason = f"divides by a variance of {least:.1e}; fp16 loses digits below 6.1e-05"
+                yield step, Keep("weight too small", reason, exact=True)
+
+
+def folded_scales(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    for step in facts.flow.steps:
+        alpha, scales = folded_alpha(facts.flow, step)
+        if not abs(alpha_error(alpha) - 1) < 1e-3:
+            reason = f"onnxruntime would round the product's scale of {alpha:.1e} to fp16"
+            yield from ((scale, Keep("scale out of range", reason)) for scale in scales or [step])

@@ -1,0 +1,51 @@
+"""Regenerate onnx_fp16/precision/cuda_kernels.json from the installed onnxruntime-gpu.
+
+    python tools/cuda_kernel_table.py > onnx_fp16/precision/cuda_kernels.json
+
+Listing the kernels crashes the process unless the libraries of both CUDA and TensorRT load, which is
+why the product ships a table. The stand-ins in tests/stand_ins will do.
+"""
+
+import json
+from collections import defaultdict
+
+import onnxruntime
+from onnxruntime.capi import _pybind_state
+
+OPEN_ENDED = 2**31 - 1
+
+
+def half_variables() -> dict[str, dict[int, list[str]]]:
+    """For each operator, from each opset that changes it, the type variables a kernel takes in fp16."""
+    kernels = defaultdict(list)
+    for kernel in _pybind_state.get_all_opkernel_def():
+        if kernel.provider == "CUDAExecutionProvider" and kernel.domain in ("", "com.microsoft"):
+            kernels[kernel.domain, kernel.op_name].append(kernel)
+    table: dict[str, dict[int, list[str]]] = defaultdict(dict)
+    for schema in sorted(_pybind_state.get_all_operator_schema(), key=lambda schema: schema.since_version):
+        options = [
+            sorted(name for name, types in kernel.type_constraints.items() if "tensor(float16)" in types)
+            for kernel in kernels[schema.domain, schema.name]
+            if serves(*kernel.version_range, schema.since_version)
+        ]
+        variables = max(options, key=lambda names: (len(names), names), default=[])
+        versions = table[f"{schema.domain}.{schema.name}".lstrip(".")]
+        if variables != next(reversed(versions.values()), []):
+            versions[schema.since_version] = variables
+    return table
+
+
+def serves(first: int, last: int, version: int) -> bool:
+    """An open-ended kernel serves only the revision of the operator that it was written for."""
+    return version == first if last == OPEN_ENDED else first <= version <= last
+
+
+def main() -> None:
+    rows = [
+        f"  {json.dumps(op)}: {json.dumps(versions)}" for op, versions in sorted(half_variables().items()) if versions
+    ]
+    print(f'{{"onnxruntime": "{onnxruntime.__version__}", "operators": {{\n' + ",\n".join(rows) + "\n}}")
+
+
+if __name__ == "__main__":
+    main()
