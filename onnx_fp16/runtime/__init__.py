@@ -1,0 +1,1 @@
+"""Running models: providers, the fp16 simulation, samples, and comparing outputs."""

@@ -1,0 +1,1 @@
+"""Holds one output against its reference."""

@@ -1,0 +1,138 @@
+"""The process in which onnxruntime runs, so that a model that crashes it is a finding and not the end.
+
+`session.py` starts this file as a script and calls the methods of `Worker` through its pipes. It
+imports nothing of the package, to start quickly.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from functools import cache
+from typing import Any
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+class Worker:
+    def __init__(self) -> None:
+        import onnxruntime
+
+        self.ort = onnxruntime
+        self.ort.set_default_logger_severity(4)
+        self.sessions: dict[int, Any] = {}
+
+    def about(self) -> dict[str, Any]:
+        return {
+            "version": self.ort.__version__,
+            "providers": self.ort.get_available_providers(),
+            "cuda_version": getattr(self.ort, "cuda_version", None),
+        }
+
+    def open(
+        self, number: int, model: bytes | str, folder: str | None, provider: str, as_deployed: bool
+    ) -> dict[str, Any]:
+        options = self.ort.SessionOptions()
+        options.log_severity_level = 4
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not as_deployed:
+            options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Nodes then run in the graph's order, and weights stay mapped from their files.
+            options.execution_order = self.ort.ExecutionOrder.PRIORITY_BASED
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        if folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        if provider == "cpu":
+            self.sessions[number] = self.ort.InferenceSession(model, options, [CPU], enable_fallback=0)
+            return {}
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if provider == "cuda":
+            _preload_cuda()
+            wanted, providers = CUDA, [(CUDA, {"use_tf32": int(as_deployed)}), CPU]
+        else:
+            device = _webgpu_device()
+            wanted, providers = device.ep_name, None
+            options.add_provider_for_devices([device], {})
+        session = self.ort.InferenceSession(model, options, providers, enable_fallback=0)
+        if session.get_providers()[0] != wanted:  # Even without fallback it only logs this.
+            raise RuntimeError(f"onnxruntime fell back from {wanted} to the CPU")
+        self.sessions[number] = session
+        parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
+        return {"cpu_nodes": [f"{node.name} ({node.op_type})" for part in parts for node in part.get_nodes()]}
+
+    def explain_open(self, *arguments: Any) -> str:
+        """What onnxruntime logs while it opens a session: only there does it name a missing library."""
+        with tempfile.TemporaryFile() as log:
+            saved = os.dup(2)
+            os.dup2(log.fileno(), 2)
+            self.ort.set_default_logger_severity(3)
+            try:
+                self.open(0, *arguments)
+            except Exception as error:
+                os.write(2, f"\n{error}".encode())
+            finally:
+                self.ort.set_default_logger_severity(4)
+                os.dup2(saved, 2)
+                os.close(saved)
+                self.close(0)
+            log.seek(0)
+            return log.read().replace(b"\0", b"").decode(errors="replace")
+
+    def run(self, number: int, feed: dict[str, Any], names: list[str] | None) -> dict[str, Any]:
+        session = self.sessions[number]
+        names = names or [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(names, feed), strict=True))
+
+    def close(self, number: int) -> None:
+        self.sessions.pop(number, None)
+
+
+@cache
+def _preload_cuda() -> None:
+    """Load the libraries that the `cuda` extra installs."""
+    import onnxruntime
+
+    onnxruntime.preload_dlls()
+
+
+@cache
+def _webgpu_device() -> Any:
+    os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+    import onnxruntime
+    import onnxruntime_ep_webgpu as plugin
+
+    onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
+    for device in onnxruntime.get_ep_devices():
+        if device.ep_name == plugin.get_ep_name():
+            return device
+    raise RuntimeError("the WebGPU plugin found no device")
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when this ends.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # onnxruntime prints some of its failures.
+    start = cache(Worker)
+    while True:
+        try:
+            method, arguments = pickle.load(sys.stdin.buffer)
+        except (EOFError, pickle.UnpicklingError):
+            os._exit(0)
+        try:
+            reply = (True, getattr(start(), method)(*arguments))
+        except Exception as error:  # onnxruntime's exceptions share no narrower base.
+            reply = (False, str(error) or type(error).__name__)
+        try:
+            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+        except OSError:
+            os._exit(0)
+        del reply, arguments
+
+
+if __name__ == "__main__":
+    serve()
