@@ -1,0 +1,1 @@
+"""Improves a plan by running the model: measured ranges, rescaling and repair."""

@@ -1,0 +1,70 @@
+"""Cuts a graph into the pieces that repair moves to fp32, each with its cost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from onnx_fp16.precision.flow import Step
+from onnx_fp16.precision.operators import SIZES
+from onnx_fp16.precision.plan import Plan
+from onnx_fp16.precision.planner import Planner
+
+_ALL_STEPS = 0.02  # What all nodes cost together, beside 1 for the weights and 1 for the matrix work.
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Steps that change precision together."""
+
+    keys: tuple[str, ...]
+    weights: float
+    cost: float
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Units that follow each other in the graph."""
+
+    units: tuple[Unit, ...]
+    score: float
+    """The judge's score with this piece alone in fp16."""
+
+    @property
+    def cost(self) -> float:
+        return sum(unit.cost for unit in self.units)
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for unit in self.units for key in unit.keys]
+
+    def halves(self) -> tuple[tuple[Unit, ...], tuple[Unit, ...]]:
+        middle = len(self.units) // 2
+        return self.units[:middle], self.units[middle:]
+
+
+def find_units(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tuple[Unit, ...]:
+    """Every step that computes in fp16, or reads weights that were rounded to it."""
+    flow = planner.flow
+
+    def rounded_weights(step: Step) -> int:
+        return sum(flow.stored[port.value].size for port in step.reads if port.value in plan.half_tensors)
+
+    fixed = {key for key, keep in planner.static.items() if keep.exact} | planner.allowed
+    steps = [
+        step
+        for step in planner.steps
+        if step.key not in fixed and step.op not in SIZES and (step.key not in planner.static or rounded_weights(step))
+    ]
+    # A mask is saturated for all its readers or for none.
+    leader = {step: extreme.steps[0] for extreme in planner.extremes if extreme.peak for step in extreme.steps}
+    groups: dict[Step, list[Step]] = {}
+    for step in steps:
+        groups.setdefault(leader.get(step, step), []).append(step)
+    all_weights, all_work = sum(map(rounded_weights, steps)) or 1, sum(work.values()) or 1
+    units = []
+    for group in groups.values():
+        weights = sum(map(rounded_weights, group)) / all_weights
+        cost = weights + sum(work.get(step.key, 0) for step in group) / all_work + _ALL_STEPS * len(group) / len(steps)
+        units.append(Unit(tuple(step.key for step in group), weights, cost))
+    return tuple(units)
