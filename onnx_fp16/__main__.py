@@ -1,0 +1,3 @@
+from onnx_fp16.cli import main
+
+main()

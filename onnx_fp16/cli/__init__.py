@@ -1,0 +1,50 @@
+"""The `onnx-fp16` command. Each subcommand has a file, and imports what is heavy only when it runs."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from onnx_fp16.cli.doctor import doctor
+from onnx_fp16.cli.optimize import optimize
+from onnx_fp16.cli.options import spread_lists
+from onnx_fp16.cli.terminal import reporting_errors
+from onnx_fp16.cli.verify import verify
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_COMMANDS: tuple[Callable[..., None], ...] = (optimize, verify, doctor)
+for command in _COMMANDS:
+    app.command()(reporting_errors(command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"onnx-fp16 {version('onnx-fp16')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Convert fp32 models to fp16 ONNX, and verify that they give the same answers.
+
+    Exit status: 0 done, 1 the check failed, 2 bad input or usage.
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it cleans up.
+    app(spread_lists(sys.argv[1:]), prog_name="onnx-fp16")

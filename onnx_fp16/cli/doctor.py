@@ -1,0 +1,36 @@
+"""`onnx-fp16 doctor`."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+
+from onnx_fp16.report.text import printable
+
+
+def doctor() -> None:
+    """Say where fp16 can run on this machine, and what is missing."""
+    for label, text in _findings():
+        print(printable(f"{label:<17}{text}"))
+
+
+def _findings() -> Iterator[tuple[str, str]]:
+    from importlib.metadata import version
+
+    from onnx_fp16.runtime import providers
+    from onnx_fp16.runtime.session import RunError
+
+    yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield from ((name, version(name)) for name in ("onnx-fp16", "onnx"))
+    yield from providers.installed_runtimes().items()
+    if problem := providers.installation_problem():
+        yield "Problem", problem
+    yield "NVIDIA GPU", providers.nvidia_gpu() or "none found (nvidia-smi is missing, or lists none)"
+    try:
+        cuda, webgpu = providers.check_health("cuda"), providers.check_health("webgpu")
+    except RunError as error:
+        yield "Problem", f"onnxruntime does not load: {error}"
+        return
+    for label, health in (("CUDA provider", cuda), ("WebGPU provider", webgpu)):
+        yield label, f"does not work: {health.problem}" if health.problem else "works"
+    yield "Verification", "will simulate fp16 on the CPU" if cuda.problem else "will run on CUDA"

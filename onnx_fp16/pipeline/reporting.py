@@ -1,0 +1,212 @@
+"""Gathers what the stages found into a report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from onnx import ModelProto
+
+from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.errors import warn
+from onnx_fp16.graph import walk
+from onnx_fp16.graph.selection import Selection
+from onnx_fp16.graph.types import FLOAT, HALF
+from onnx_fp16.pipeline.run import Run
+from onnx_fp16.pipeline.verdict import Checked
+from onnx_fp16.precision import census, work
+from onnx_fp16.precision.flow import Flow, Step
+from onnx_fp16.precision.plan import Keep, Plan
+from onnx_fp16.precision.planner import OFF, Planner
+from onnx_fp16.precision.regions import reads_any_precision
+from onnx_fp16.report import KeptNode, Layer, Report, RescaledNode
+from onnx_fp16.runtime.session import RunError
+from onnx_fp16.runtime.workload import measure_work
+from onnx_fp16.storage.reader import Loaded
+from onnx_fp16.tuning.overflow import peaks_without_masks
+from onnx_fp16.tuning.ranges import Range, measure_ranges
+
+_WEBGPU_NOTE = "WebGPU accumulates in fp16, so its rounding error is larger than CUDA's."
+
+
+@dataclass(frozen=True)
+class Written:
+    plan: Plan
+    model: ModelProto
+    size: int
+    checked: Checked | None
+
+
+def of_conversion(
+    run: Run,
+    source: Loaded,
+    planner: Planner,
+    result: Written,
+    ranges: Mapping[str, Range] | None,
+    optimizations: dict[str, int],
+    repair_runs: int,
+) -> Report:
+    checked, flow = result.checked, planner.flow
+    candidate = (checked and checked.candidate) or Flow(result.model)
+    report = _common(run, source, candidate, result.size, checked, expects_half=run.config.fp16)
+    failures = report.failures + _strictness(run.config, candidate, report.fp32_weights)
+    if ranges is not None and (
+        idle := [s for s in planner.steps if s.writes and not any(p.value in ranges for p in s.writes)]
+    ):
+        run.notes.append(f"{len(idle)} nodes, such as {walk.label(idle[0].node)!r}, got no values and are unchecked.")
+    rescaled = [
+        RescaledNode(
+            walk.label(step.node),
+            step.inputs[found.weight],
+            found.shifts[found.weight],
+            found.shifts[1 - found.weight],
+            found.reason,
+        )
+        for step in planner.steps
+        if (found := result.plan.rescaled.get(step.key))
+    ]
+    return replace(
+        report,
+        verdict="failed" if failures else report.verdict,
+        failures=failures,
+        casts_added=max(census.count_casts(result.model) - census.count_casts(flow.model), 0),
+        kept_fp32=list(_kept_nodes(flow, result.plan)) if run.config.fp16 else [],
+        rescaled=rescaled,
+        optimizations=optimizations,
+        repair_runs=repair_runs,
+        layers=_layers(planner, checked, ranges, result.plan) if checked and run.config.trace else [],
+    )
+
+
+def of_comparison(run: Run, source: Loaded, candidate: Loaded, checked: Checked) -> Report:
+    flow, reference = checked.candidate, checked.judge.reference.model
+    report = _common(run, source, flow, candidate.size, checked, expects_half=False)
+    wide = [step for step in flow.steps if step.writes and step.op != "Cast"] if flow else []
+    reason = "fp32 in the candidate"
+    return replace(
+        report,
+        output=candidate.name,
+        casts_added=max(census.count_casts(candidate.model) - census.count_casts(reference), 0),
+        kept_fp32=[KeptNode(walk.label(step.node), step.node.op_type, reason, reason) for step in wide],
+        layers=_layers(Planner(reference, OptimizationConfig(), Selection()), checked, None, None)
+        if run.config.trace
+        else [],
+    )
+
+
+def _common(
+    run: Run, source: Loaded, candidate: Flow | None, size: int, checked: Checked | None, expects_half: bool
+) -> Report:
+    stored, widened = census.weight_shares(candidate) if candidate else (0.0, 0.0)
+    work_share = _work_share(candidate, checked) if candidate else 0.0
+    if expects_half and candidate:
+        _warn_if_mostly_fp32(run.config, candidate, stored - widened, work_share)
+    report = Report(
+        verdict="unverified",
+        source=source.name,
+        tolerance=run.config.tolerance,
+        fp16_weight_share=stored,
+        widened_weight_share=widened,
+        fp16_flop_share=work_share,
+        casts_added=0,
+        runtime={"version": None, "device": None},
+        bytes_before=source.size,
+        bytes_after=size,
+        fp32_weights=[weight.name for weight in census.fp32_weights(candidate.model)] if candidate else [],
+        notes=run.notes,
+        warnings=run.warnings,
+        seconds=run.stage.seconds,
+    )
+    if not checked:
+        return report
+    backend, evidence, failures = checked.judge.backend, checked.judge.evidence, checked.failures
+    run.notes += checked.outcome.notes + [_WEBGPU_NOTE] * (backend.method == "webgpu")
+    if evidence.probes:
+        run.notes.append(
+            f"Outputs also had to be finite on {' and '.join(dict.fromkeys(p.name for p in evidence.probes))}."
+        )
+    return replace(
+        report,
+        verdict="failed" if failures else "passed",
+        method=backend.method,
+        samples=evidence.origin,
+        sample_count=len(evidence.samples),
+        error=checked.error,
+        outputs=checked.outputs,
+        failures=failures,
+        first_bad_node=checked.first_bad_node[0] if checked.first_bad_node else None,
+        runtime={"version": backend.version, "device": backend.device},
+        cpu_nodes=checked.outcome.cpu_nodes,
+    )
+
+
+def _work_share(candidate: Flow, checked: Checked | None) -> float:
+    if not work.is_mixed(candidate):
+        return work.half_share(candidate, {})
+    with suppress(RunError):
+        if checked and checked.candidate:
+            return work.half_share(candidate, measure_work(checked.judge, candidate))
+    return work.half_share(candidate, work.estimate_work(candidate))
+
+
+def _warn_if_mostly_fp32(config: OptimizationConfig, candidate: Flow, weights: float, matrix_work: float) -> None:
+    has_weights = bool(census.weights(candidate.model)) and config.weights_precision != "float32"
+    if matrix_work < 0.5 or (has_weights and weights < 0.5):
+        warn(
+            f"Under half of the model ends in fp16: {weights:.0%} of its weights once loaded, and "
+            f"{matrix_work:.0%} of its matrix work. It will gain little in size or speed."
+        )
+
+
+def _strictness(config: OptimizationConfig, candidate: Flow, left: list[str]) -> list[str]:
+    if config.weights_precision != "float16" or not left:
+        return []
+    fed = left[0] in candidate.inputs
+    cause = (
+        "it is also an input, whose type --half-io changes"
+        if fed
+        else "fp16 cannot hold it, or its operator needs fp32"
+    )
+    more = f" Nor can {len(left) - 1} more." if left[1:] else ""
+    return [f"weights_precision is float16, but {left[0]!r} cannot be stored so: {cause}.{more}"]
+
+
+def _kept_nodes(flow: Flow, plan: Plan) -> Iterator[KeptNode]:
+    for step in flow.steps:
+        keep = plan.kept.get(step.key) or _fixed_by_onnx(flow, step)
+        if keep and keep is not OFF and (keep.rule == "blocked" or not reads_any_precision(step)):
+            yield KeptNode(walk.label(step.node), step.node.op_type, keep.reason, keep.rule)
+
+
+def _fixed_by_onnx(flow: Flow, step: Step) -> Keep | None:
+    found = [flow.types.get(name, "") for name in (*step.inputs, *step.outputs)]
+    if step.flexible or not (step.reads or step.writes) or HALF in found:
+        return None
+    if not step.signature:
+        return Keep("unknown operator", f"nothing is known of {step.op}, so its values keep their types")
+    if any(text and not text.startswith("tensor") for text in found):
+        return Keep("sequence, optional or map", "Cast converts no sequence, optional or map")
+    return Keep("no fp16 form", f"{step.op}, as opset {step.signature.version} defines it, takes no fp16 here")
+
+
+def _layers(planner: Planner, checked: Checked, ranges: Mapping[str, Range] | None, plan: Plan | None) -> list[Layer]:
+    if not checked.candidate:
+        return []
+    peaks = peaks_without_masks(planner, measure_ranges(checked.judge, planner.flow) if ranges is None else ranges)
+    layers = []
+    for step in planner.flow.steps:
+        if step.writes:
+            value = step.writes[0].value
+            wide = step.key in plan.kept or not step.flexible if plan else checked.candidate.types.get(value) == FLOAT
+            precision = "rescaled" if plan and step.key in plan.rescaled else "float32" if wide else "float16"
+            layers.append(
+                Layer(
+                    walk.label(step.node),
+                    step.node.op_type,
+                    precision,
+                    peaks.get(value),
+                    checked.errors_along_graph.get(value),
+                )
+            )
+    return layers

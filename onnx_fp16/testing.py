@@ -1,0 +1,90 @@
+"""Assertions for your own tests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from onnx_fp16.config import OptimizationConfig, matches
+from onnx_fp16.errors import InputError, VerificationError
+from onnx_fp16.graph.mend import mend
+from onnx_fp16.pipeline import verify
+from onnx_fp16.pipeline.run import checked_config, start_run
+from onnx_fp16.precision.census import fp32_weights
+from onnx_fp16.report import Report
+from onnx_fp16.report.text import size_text
+from onnx_fp16.runtime.runner import Runner
+from onnx_fp16.runtime.samples import SampleSource, conform
+from onnx_fp16.runtime.session import RunError
+from onnx_fp16.storage.reader import ModelSource, load
+from onnx_fp16.storage.scratch import scratch_space
+
+__all__ = ["assert_no_fp32_weights", "assert_outputs_close", "simulated_session"]
+
+_LISTED = 20
+
+
+def assert_no_fp32_weights(model: ModelSource, allow: str | Iterable[str] = ()) -> None:
+    """Fail if the model stores an fp32 tensor of more than one element, anywhere.
+
+    Inputs that ONNX defines as fp32 do not count, nor do the names that a glob in `allow` matches.
+    """
+    __tracebackhide__ = True
+    globs = [allow] if isinstance(allow, str) else list(allow)
+    with scratch_space() as scratch:
+        loaded = load(model, scratch)
+        left = [weight for weight in fp32_weights(loaded.model) if not matches(weight.name, globs)]
+    if left:
+        lines = [f"{loaded.name} has {len(left)} fp32 weights, {size_text(4 * sum(w.size for w in left))} in all:"]
+        lines += [f"  {size_text(4 * weight.size):>9}  {weight.name!r}" for weight in left[:_LISTED]]
+        lines += [f"  and {len(left) - _LISTED} smaller ones"] * (len(left) > _LISTED)
+        raise AssertionError("\n".join(lines))
+
+
+def assert_outputs_close(
+    reference: ModelSource,
+    candidate: ModelSource,
+    samples: SampleSource | None = None,
+    tolerance: float | None = None,
+    *,
+    config: OptimizationConfig | None = None,
+) -> Report:
+    """Fail unless `verify` passes. `tolerance` beats the config's, which is 1e-2 by default."""
+    __tracebackhide__ = True
+    config = checked_config(config)
+    try:
+        return verify(
+            reference, candidate, config if tolerance is None else replace(config, tolerance=tolerance), samples=samples
+        )
+    except VerificationError as error:
+        raise AssertionError(str(error)) from None
+
+
+class _SimulatedSession:
+    def __init__(self, runner: Runner, model: Any) -> None:
+        self._runner, self._model = runner, model
+
+    def run(self, output_names: list[str] | None, feed: dict[str, Any]) -> list[Any]:
+        """As `onnxruntime.InferenceSession.run`."""
+        return list(self._runner.run(conform(feed, self._model), output_names).values())
+
+    def get_input_names(self) -> list[str]:
+        return [value.name for value in self._model.graph.input]
+
+    def get_output_names(self) -> list[str]:
+        return [value.name for value in self._model.graph.output]
+
+
+@contextmanager
+def simulated_session(model: ModelSource) -> Iterator[_SimulatedSession]:
+    """Run a model on the CPU with fp16's overflow and rounding, which a plain CPU session hides."""
+    with start_run(OptimizationConfig()) as run:
+        loaded = load(model, run.scratch)
+        mended = mend(loaded).model
+        try:
+            with Runner(mended, "cpu", run.scratch) as runner:
+                yield _SimulatedSession(runner, mended)
+        except RunError as error:
+            raise InputError(f"{loaded.name}: {error}.") from None
