@@ -38,9 +38,7 @@ def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Seq
             # An output that torch gives for this feed alone was not traced.
             gap = relative_error(actual[name], value) if name in actual else math.inf
             if gap > TOLERANCE:
-                problem = (
-                    f"The export differs from torch on inputs {describe(feed)}: {name} is off by {gap:.2g}"
-                )
+                problem = f"The export differs from torch on inputs {describe(feed)}: {name} is off by {gap:.2g}"
                 raise _failure(graph, gap, f"{problem}, and {TOLERANCE:g} is allowed.")
             worst = max(worst, gap)
     return worst
@@ -64,9 +62,7 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _failure(graph: GraphFile, error: float, problem: str) -> VerificationError:
-    advice = (
-        "A trace records one path through Python code, so look for a branch on a size, or for randomness."
-    )
+    advice = "A trace records one path through Python code, so look for a branch on a size, or for randomness."
     return VerificationError(
         Report(
             verdict="failed",

@@ -48,9 +48,7 @@ class GraphFile:
             self._session = self._session or Session(self._portable)
             return self._session.run(self.feed(values))
         except RunError as error:
-            raise InputError(
-                f"{self.path.name} does not run on inputs {describe(values)}: {error}."
-            ) from None
+            raise InputError(f"{self.path.name} does not run on inputs {describe(values)}: {error}.") from None
 
     def close(self) -> None:
         if self._session:

@@ -25,9 +25,7 @@ def graph_name(source: PurePosixPath, config: OptimizationConfig) -> str:
     return str(_GRAPHS / f"{source.stem}{_SUFFIX if _is_half(config) else ''}.onnx")
 
 
-def write_companions(
-    folder: ModelFolder, staging: Path, graphs: Sequence[str], config: OptimizationConfig
-) -> None:
+def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], config: OptimizationConfig) -> None:
     """Put beside the converted `graphs` all that their users' libraries read."""
     for file in folder.companions():
         (staging / file).parent.mkdir(parents=True, exist_ok=True)
@@ -55,9 +53,7 @@ def warn_of_leftovers(out: Path, folder: ModelFolder, graphs: Sequence[str]) -> 
     for path in sorted(out.rglob("*.onnx")):
         relative = path.relative_to(out).as_posix()
         if path.name in plain and relative not in written and not relative.startswith("."):
-            warn(
-                f"{path} is left from before, and optimum would load it instead of the new graph. Remove it."
-            )
+            warn(f"{path} is left from before, and optimum would load it instead of the new graph. Remove it.")
 
 
 def _needs_sentence_copy(folder: ModelFolder, graphs: Sequence[str]) -> bool:

@@ -42,9 +42,7 @@ def quietly() -> Iterator[None]:
 
 def _cause(error: BaseException) -> str:
     if "trust_remote_code" in str(error):
-        return (
-            "it comes with Python code of its own. Read that code, then pass --trust-remote-code to run it."
-        )
+        return "it comes with Python code of its own. Read that code, then pass --trust-remote-code to run it."
     while error.__cause__ is not None and type(error).__module__.startswith("torch"):
         error = error.__cause__
     first_paragraph = _COLOURS.sub("", str(error)).strip().split("\n\n")[0]

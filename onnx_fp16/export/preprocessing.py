@@ -43,6 +43,8 @@ class Preprocessor:
 
     def has_files(self, modality: Modality) -> bool:
         """Whether the folder holds a preprocessor for `modality` at all."""
+        if modality == "image" and "pretrained_cfg" in self.folder.config:  # Where timm describes it.
+            return True
         patterns = _TOKENIZER_FILES if modality == "text" else _PROCESSOR_FILES
         return any(any(self.folder.backbone.glob(pattern)) for pattern in patterns)
 
@@ -69,7 +71,7 @@ class Preprocessor:
         processor = self._image_processor
         opened = [read_image(image) if isinstance(image, Path) else image for image in images]
         with explained(f"The image processor of {self.folder.name} failed"), quietly():
-            return _as_feed(processor(opened, return_tensors="np"))
+            return _as_feed(processor(opened))
 
     def audio(self, clips: Sequence[Path | np.ndarray]) -> Feed:
         """Features of sound files, or of mono waveforms at `sampling_rate`, padded to one length."""
@@ -99,9 +101,7 @@ class Preprocessor:
         tokenizer = self._load("AutoTokenizer", "tokenizer")
         # Given no files, transformers makes a tokenizer that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise InputError(
-                f"{self.folder.name} has no tokenizer files. Save the tokenizer beside the model."
-            )
+            raise InputError(f"{self.folder.name} has no tokenizer files. Save the tokenizer beside the model.")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
         return tokenizer

@@ -96,9 +96,7 @@ class ModelFolder:
         files = [path.relative_to(self.path) for path in self._files()]
         if self.has_checkpoint:
             files = [file for file in files if file.parent in homes]
-        return [
-            f for f in files if _is_companion(f.name) or (f.parent in heads and f.suffix == ".safetensors")
-        ]
+        return [f for f in files if _is_companion(f.name) or (f.parent in heads and f.suffix == ".safetensors")]
 
     def refuse_pickled_modules(self) -> None:
         for module in self.modules[1:]:

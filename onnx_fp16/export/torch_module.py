@@ -78,9 +78,7 @@ def _named_tensors(result: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]
 def _example(computation: Computation, feeds: list[Feed]) -> tuple[Feed, Axes]:
     """A sample to trace with, and its axes that the module takes at more than one size."""
     axes = varying_axes(feeds)
-    example = max(
-        feeds, key=lambda feed: sum(size >= _SMALLEST_DYNAMIC for size in _sizes(feed, axes).values())
-    )
+    example = max(feeds, key=lambda feed: sum(size >= _SMALLEST_DYNAMIC for size in _sizes(feed, axes).values()))
     fixed = set()
     for label, size in _sizes(example, axes).items():
         other = next(_at_other_sizes(computation, example, axes, label), None)

@@ -33,9 +33,7 @@ class Job:
     notes: list[str]
 
 
-def work_list(
-    folder: ModelFolder, config: OptimizationConfig, given: Sequence[Any] | None, scratch: Path
-) -> list[Job]:
+def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[Any] | None, scratch: Path) -> list[Job]:
     """A job for each graph in `folder`, or for each that its checkpoint exports to in `scratch`."""
     preprocessor = Preprocessor(folder, trust_remote_code=config.trust_remote_code)
     folder.read_json("config.json")  # Rewritten last, so find a fault in it first.

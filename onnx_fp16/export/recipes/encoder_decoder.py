@@ -39,9 +39,7 @@ def export_encoder_decoder(checkpoint: Checkpoint, auto_class: str) -> dict[str,
     }
 
 
-def _export_decoder(
-    checkpoint: Checkpoint, model: Any, hidden: np.ndarray, mask: np.ndarray | None
-) -> Exported:
+def _export_decoder(checkpoint: Checkpoint, model: Any, hidden: np.ndarray, mask: np.ndarray | None) -> Exported:
     def feed_of(tokens: np.ndarray) -> Feed:
         masks = {} if mask is None else {"encoder_attention_mask": mask}
         return {**masks, "input_ids": tokens, "encoder_hidden_states": hidden}
@@ -55,18 +53,12 @@ def _export_decoder(
     at_once = checkpoint.try_out(step, feed_of(tokens))
     cache.require_complete_cache(checkpoint.folder.name, stepped["logits"], at_once["logits"])
 
-    axes = {
-        name: {0: BATCH, 1: _NEW_LENGTH if name == "input_ids" else _ENCODER_LENGTH} for name in first_feed
-    }
+    axes = {name: {0: BATCH, 1: _NEW_LENGTH if name == "input_ids" else _ENCODER_LENGTH} for name in first_feed}
     axes |= cache.cache_axes((name for name in past if _SELF in name), _PAST_LENGTH)
     axes |= cache.cache_axes((name for name in past if _CROSS in name), _ENCODER_LENGTH)
     grown = cache.cache_axes((name for name in stepped if _SELF in name), f"{_PAST_LENGTH} + {_NEW_LENGTH}")
-    made = cache.cache_axes(
-        (PRESENT + name.removeprefix(PAST) for name in past if _CROSS in name), _ENCODER_LENGTH
-    )
-    merged = merge_decoders(
-        trace(step, first_feed, axes | made).model, trace(step, later_feed, axes | grown).model
-    )
+    made = cache.cache_axes((PRESENT + name.removeprefix(PAST) for name in past if _CROSS in name), _ENCODER_LENGTH)
+    merged = merge_decoders(trace(step, first_feed, axes | made).model, trace(step, later_feed, axes | grown).model)
     _free_unusual_head_size(merged, model.config.get_text_config(decoder=True).hidden_size)
 
     def reference(feed: Feed) -> Feed:

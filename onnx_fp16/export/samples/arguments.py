@@ -44,9 +44,7 @@ def module_feeds(module: torch.nn.Module, samples: Any) -> list[Feed]:
             expected = ", ".join(signature.parameters)
             raise InputError(f"Sample {number} does not fit {name}.forward({expected}): {error}.") from None
         if _outline(feeds[-1]) != _outline(feeds[0]):
-            raise InputError(
-                f"Sample {number} has {_outline(feeds[-1])}, but the first has {_outline(feeds[0])}."
-            )
+            raise InputError(f"Sample {number} has {_outline(feeds[-1])}, but the first has {_outline(feeds[0])}.")
     return feeds
 
 
@@ -84,8 +82,6 @@ def _timm_pixels(images: Sequence[Image], recipe: Mapping[str, Any]) -> np.ndarr
     from PIL import ImageOps
 
     channels, height, width = recipe["input_size"]
-    fitted = [
-        ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height)) for image in images
-    ]
+    fitted = [ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height)) for image in images]
     pixels = np.stack([np.atleast_3d(np.asarray(image)) for image in fitted]) / 255
     return ((pixels - recipe["mean"]) / recipe["std"]).transpose(0, 3, 1, 2)

@@ -78,6 +78,4 @@ def photographs() -> tuple[list[Image], Image]:
     from sklearn.datasets import load_sample_images
 
     temple, flower = (Image.fromarray(pixels) for pixels in load_sample_images().images)
-    return [temple, flower, temple.crop((0, 100, 330, 320)).resize(temple.size)], flower.crop(
-        (180, 0, 480, 420)
-    )
+    return [temple, flower, temple.crop((0, 100, 330, 320)).resize(temple.size)], flower.crop((180, 0, 480, 420))

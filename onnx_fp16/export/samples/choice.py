@@ -37,9 +37,7 @@ def given_samples(items: Sequence[Any], graphs: Sequence[GraphFile], preprocesso
     if paths := [item for item in items if isinstance(item, Path)]:
         main = feeds.main_input(graphs)
         if main is None or not preprocessor.has_files(MAIN_INPUTS[main]):
-            raise InputError(
-                f"{folder.name} has no tokenizer or preprocessor for {paths[0]}. Give .npz feeds."
-            )
+            raise InputError(f"{folder.name} has no tokenizer or preprocessor for {paths[0]}. Give .npz feeds.")
         generates = feeds.continues_text(graphs)
         batches += file_batches(paths, preprocessor, MAIN_INPUTS[main], generates=generates)
     dealt = feeds.deal(batches, graphs, folder, strict=True)
@@ -69,6 +67,4 @@ def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> 
     if not real:
         warn(f"{folder.name} has no tokenizer or preprocessor files, so its samples are random.")
         return Samples(dealt, synthetic=True)
-    return Samples(
-        dealt, f"The samples are built-in {_BUILT_IN[MAIN_INPUTS[main]]}; --samples takes your own."
-    )
+    return Samples(dealt, f"The samples are built-in {_BUILT_IN[MAIN_INPUTS[main]]}; --samples takes your own.")

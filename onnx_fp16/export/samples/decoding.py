@@ -81,9 +81,7 @@ def _steps(decoder: GraphFile, context: Feed, ids: np.ndarray, mask: np.ndarray)
 
 def _first_step(decoder: GraphFile, context: Feed, ids: np.ndarray, mask: np.ndarray) -> Feed:
     empty = {
-        name: np.zeros(
-            [len(ids), *(d if isinstance(d, int) else 0 for d in decoder.shape(name)[1:])], np.float32
-        )
+        name: np.zeros([len(ids), *(d if isinstance(d, int) else 0 for d in decoder.shape(name)[1:])], np.float32)
         for name in decoder.inputs
         if name.startswith(PAST)
     }

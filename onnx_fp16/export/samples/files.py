@@ -80,8 +80,6 @@ def _spread(examples: Sequence[T], size: Callable[[T], int] | None = None) -> li
     """All of `examples`, or an even selection that includes the shortest and the longest."""
     if len(examples) <= _MOST_EXAMPLES:
         return list(examples)
-    warn(
-        f"Using {_MOST_EXAMPLES} of the {len(examples)} examples, evenly spread. Give .npz feeds to use more."
-    )
+    warn(f"Using {_MOST_EXAMPLES} of the {len(examples)} examples, evenly spread. Give .npz feeds to use more.")
     ordered = sorted(examples, key=size) if size else examples
     return [ordered[index * (len(ordered) - 1) // (_MOST_EXAMPLES - 1)] for index in range(_MOST_EXAMPLES)]

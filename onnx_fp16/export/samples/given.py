@@ -25,9 +25,7 @@ def listed(samples: Any) -> list[Any]:
     items: list[Any] = []
     for item in [samples] if is_one or not isinstance(samples, Iterable) else samples:
         if isinstance(item, str | os.PathLike):
-            items += [
-                _read_npz(path) if path.suffix.lower() == ".npz" else path for path in _files(Path(item))
-            ]
+            items += [_read_npz(path) if path.suffix.lower() == ".npz" else path for path in _files(Path(item))]
         else:
             items.append(item)
     if not items:
@@ -44,9 +42,7 @@ def as_feed(values: Mapping[str, Any]) -> Feed:
         with explained(f"The sample's {name!r} is not an array"):
             array = np.asarray(value)
         if array.dtype.kind not in "fiub":
-            raise InputError(
-                f"The sample's {name!r} should be an array of numbers, not {type(value).__name__}."
-            )
+            raise InputError(f"The sample's {name!r} should be an array of numbers, not {type(value).__name__}.")
         feed[name] = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
     return feed
 

@@ -30,6 +30,9 @@ class Task:
     encoder_decoder: bool = False
     """Preferred for encoder-decoders, which transformers also lists as masked language models."""
 
+    def lists(self, model_type: str) -> bool:
+        return any(model_type in getattr(modeling_auto, table) for table in self.architectures)
+
     def fits(self, config: Any) -> bool:
         listed = [entry for table in self.architectures for entry in getattr(modeling_auto, table).values()]
         known = {name for entry in listed for name in ((entry,) if isinstance(entry, str) else entry)}
@@ -51,6 +54,9 @@ def choose_task(checkpoint: Checkpoint, name: str | None) -> Task:
     config = checkpoint.config
     if name is None:
         found = [task for task in all_tasks() if task.fits(config)]
+        if not config.architectures:  # As in timm's checkpoints. A kind of model with one head leaves no doubt.
+            heads = [t for t in all_tasks() if t.lists(config.model_type) and t.auto_class != "AutoModel"]
+            found = heads if len(heads) == 1 else []
         if not found:
             what = f"is a {config.architectures[0]}" if config.architectures else "names no architecture"
             raise InputError(f"{checkpoint.folder.name} {what}, which gives no task. Pass --task. {choices}")
