@@ -1,0 +1,139 @@
+"""A model as patterns see it, and the edit that replaces a match."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from onnx_fp16.graph import edit, types, walk
+from onnx_fp16.graph.fusion.sizes import Dims, Sizes
+from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.passes import Context
+from onnx_fp16.graph.passes.dead import prune
+from onnx_fp16.graph.stored import Stored, stored_tensors
+
+Pattern = Callable[["View", NodeProto], bool]
+"""Replaces the match that starts from a node, and says whether there was one."""
+
+
+class View:
+    """Serves one sweep. It shows a pattern the nodes of one scope, and none that is protected."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.model, self.opset = context, context.model, walk.opset(context.model)
+        self.memo: dict[tuple[object, ...], Any] = {}
+        """What was built for an earlier match in this scope."""
+        self._producers: dict[str, NodeProto] = {}
+        self._readers: dict[str, NodeProto] = {}
+        self._graph = self.model.graph
+
+    def sweep(self, roots: Iterable[str], pattern: Pattern) -> int:
+        """Try the pattern on every node with one of these operators. Returns the number of matches."""
+        matches, roots = 0, frozenset(roots)
+        for self._graph in list(walk.graphs(self.model.graph)):
+            nodes = [node for node in self._graph.node if self.context.may_change(node)]
+            self._producers = {name: node for node in nodes for name in node.output if name}
+            self._readers = {name: node for node in nodes for name in node.input if name}
+            self.memo = {}
+            matches += sum(pattern(self, node) for node in nodes if walk.op(node) in roots)
+        if matches:
+            for graph in list(walk.graphs(self.model.graph)):
+                sort_nodes(graph)
+            prune(self.model)
+        return matches
+
+    @cached_property
+    def build(self) -> edit.Builder:
+        return edit.Builder(self.model)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes(self.context)
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        return types.infer_types(self.model)
+
+    @cached_property
+    def uses(self) -> dict[str, int]:
+        return edit.use_counts(self.model.graph)
+
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        found = stored_tensors(self.model).items()
+        return {name: stored for name, stored in found if stored.is_fixed and name not in self.context.protected}
+
+    def shape(self, value: str) -> Dims | None:
+        return self.sizes.shapes.get(value)
+
+    def producer(self, value: str, *ops: str) -> NodeProto | None:
+        node = self._producers.get(value)
+        return node if node is not None and walk.op(node) in ops and value in node.output else None
+
+    def inner(self, value: str, *ops: str, uses: int = 1) -> NodeProto | None:
+        """The value's producer, if nothing outside the match needs the value."""
+        node = self.producer(value, *ops)
+        return node if node is not None and self.uses[value] == uses else None
+
+    def reader(self, value: str, *ops: str) -> NodeProto | None:
+        """The one node that reads the value."""
+        node = self._readers.get(value)
+        return node if node is not None and walk.op(node) in ops and self.uses[value] == 1 else None
+
+    def weight(self, value: str) -> TensorProto | None:
+        stored = self.stored.get(value)
+        return stored.tensor if stored and stored.tensor.data_type == TensorProto.FLOAT else None
+
+    def scalar(self, value: str) -> float | None:
+        return self.stored[value].scalar() if value in self.stored else None
+
+    def with_scalar(self, node: NodeProto | None) -> tuple[str, float] | None:
+        """The computed operand of a binary node, and the stored number that is its other."""
+        if node is None:
+            return None
+        for value, constant in operand_orders(node):
+            if (number := self.scalar(constant)) is not None:
+                rank = len(self.stored[constant].dims)
+                shape = self.shape(value) if rank else None
+                return (value, number) if rank <= (1 if shape is None else len(shape)) else None
+        return None
+
+    def with_vector(self, node: NodeProto | None) -> tuple[str, str] | None:
+        """The computed operand of a binary node, and the stored vector as long as its last axis."""
+        for value, vector in operand_orders(node) if node is not None else ():
+            tensor = self.weight(vector)
+            if tensor is not None and len(tensor.dims) == 1 and (self.shape(value) or ())[-1:] == tuple(tensor.dims):
+                return value, vector
+        return None
+
+    def store(self, values: np.ndarray, wish: str) -> str:
+        name = self.build.names.fresh(wish)
+        edit.add_initializer(self.model, self._graph, self.context.scratch.tensor(values, name))
+        return name
+
+    def replace(self, node: NodeProto, op: str, inputs: Iterable[str], **attributes: Any) -> bool:
+        """Turn the last node of a match into `op`, and add what was built for it. The sweep clears the rest."""
+        domain, _, op_type = op.rpartition(".")
+        names = list(inputs)
+        while not names[-1]:
+            names.pop()
+        edit.become(node, op_type, names, **attributes)
+        if domain:
+            node.domain = domain
+            self.import_domain(domain)
+        self._graph.node.extend(self.build.take())
+        return True
+
+    def import_domain(self, domain: str) -> None:
+        if not walk.opset(self.model, domain):
+            self.model.opset_import.append(helper.make_opsetid(domain, 1))
+
+
+def operand_orders(node: NodeProto) -> list[tuple[str, str]]:
+    """A binary node's operands, both ways round if it commutes."""
+    first, second = node.input
+    return [(first, second), (second, first)] if node.op_type in ("Add", "Mul") else [(first, second)]
