@@ -95,10 +95,12 @@ def release_worker() -> None:
 class Session:
     """A loaded model. `as_deployed` means onnxruntime's defaults; otherwise it changes no node."""
 
-    def __init__(self, model: Path | Portable, provider: str = "cpu", as_deployed: bool = False) -> None:
+    def __init__(
+        self, model: Path | Portable, provider: str = "cpu", as_deployed: bool = False, *, timed: bool = False
+    ) -> None:
         self._worker, self._number = worker(), next(_numbers)
         source = (str(model.absolute()), None) if isinstance(model, Path) else model
-        placed = self._worker.call("open", self._number, *source, provider, as_deployed)
+        placed = self._worker.call("open", self._number, *source, provider, as_deployed, timed)
         self.cpu_nodes: list[str] | None = placed.get("cpu_nodes")
 
     @property
@@ -107,6 +109,13 @@ class Session:
 
     def run(self, feed: Feed, names: list[str] | None = None, timeout: float | None = None) -> Outputs:
         return self._worker.call("run", self._number, feed, names, timeout=timeout)
+
+    def time_runs(self, feed: Feed, bind: bool, warm_up: tuple[int, float], timed: tuple[int, float]) -> list[float]:
+        """Seconds of each timed run. A phase is the least number of runs, and of seconds, that it lasts.
+
+        With `bind`, inputs and outputs stay on the GPU.
+        """
+        return self._worker.call("time_runs", self._number, feed, bind, [warm_up, timed])
 
     def close(self) -> None:
         if self.alive:

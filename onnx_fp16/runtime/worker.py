@@ -11,6 +11,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import time
 from functools import cache
 from typing import Any
 
@@ -33,12 +34,13 @@ class Worker:
         }
 
     def open(
-        self, number: int, model: bytes | str, folder: str | None, provider: str, as_deployed: bool
+        self, number: int, model: bytes | str, folder: str | None, provider: str, as_deployed: bool, timed: bool = False
     ) -> dict[str, Any]:
         options = self.ort.SessionOptions()
         options.log_severity_level = 4
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not timed:  # These save memory and idle cores, and cost a little latency.
+            options.enable_mem_pattern = False
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not as_deployed:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             # Nodes then run in the graph's order, and weights stay mapped from their files.
@@ -87,8 +89,38 @@ class Worker:
         names = names or [output.name for output in session.get_outputs()]
         return dict(zip(names, session.run(names, feed), strict=True))
 
+    def time_runs(self, number: int, feed: dict[str, Any], bind: bool, phases: list[tuple[int, float]]) -> list[float]:
+        """Seconds of each run in the last phase. A phase lasts for at least so many runs and so many seconds."""
+        session = self.sessions[number]
+        binding = session.io_binding() if bind else None
+        if binding:
+            for name, value in feed.items():
+                binding.bind_cpu_input(name, value)  # Copies it, now, to the device of the nodes that read it.
+            binding.synchronize_inputs()
+        for runs, seconds in phases:
+            times: list[float] = []
+            end = time.perf_counter() + seconds
+            while len(times) < runs or time.perf_counter() < end:
+                times.append(_time_bound(session, binding) if binding else _time_plain(session, feed))
+        return times
+
     def close(self, number: int) -> None:
         self.sessions.pop(number, None)
+
+
+def _time_plain(session: Any, feed: dict[str, Any]) -> float:
+    start = time.perf_counter()
+    session.run(None, feed)
+    return time.perf_counter() - start
+
+
+def _time_bound(session: Any, binding: Any) -> float:
+    for output in session.get_outputs():  # Anew, or the last run's shapes are demanded of this one.
+        binding.bind_output(output.name, "cuda")
+    start = time.perf_counter()
+    session.run_with_iobinding(binding)
+    binding.synchronize_outputs()
+    return time.perf_counter() - start
 
 
 @cache

@@ -1,0 +1,31 @@
+"""`onnx-fp16 benchmark`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from onnx_fp16.cli import options
+from onnx_fp16.cli.terminal import showing_progress
+from onnx_fp16.errors import InputError
+
+
+def benchmark(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Speed-ups are against the first.")],
+    samples: options.Samples = None,
+    shape: options.Shapes = None,
+    provider: Annotated[
+        str | None, Option("--provider", metavar="cuda|cpu", help="Where to run. [default: CUDA if it works]")
+    ] = None,
+) -> None:
+    """Time models on the same inputs, and list the nodes that CUDA leaves to the CPU."""
+    if provider not in (None, "cuda", "cpu"):
+        raise InputError(f"--provider takes cuda or cpu here, not {provider!r}.")
+    settings = options.build_config(None, shape)
+    from onnx_fp16.pipeline.benchmark import benchmark_models
+    from onnx_fp16.report.latency import latency_summary
+
+    with showing_progress():
+        result = benchmark_models(models, settings, samples or None, provider)
+    print(latency_summary(result))

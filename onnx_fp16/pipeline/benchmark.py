@@ -1,0 +1,99 @@
+"""The stages of timing several models on the same feeds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.errors import InputError, warn
+from onnx_fp16.graph.mend import mend
+from onnx_fp16.pipeline.run import Run, start_run
+from onnx_fp16.precision.flow import Flow
+from onnx_fp16.report.latency import Benchmark
+from onnx_fp16.runtime.latency import can_bind, measure_latency
+from onnx_fp16.runtime.providers import Backend, check_health, choose_backend, nvidia_gpu
+from onnx_fp16.runtime.samples import SampleSource, Shelved, conform, read_samples
+from onnx_fp16.runtime.session import RunError, Session
+from onnx_fp16.runtime.synthetic.search import Synthesiser
+from onnx_fp16.storage.reader import Loaded, load
+
+MOST_SAMPLES = 8
+_SHOWN_INPUTS = 3
+
+
+def benchmark_models(
+    names: Sequence[str], config: OptimizationConfig, samples: SampleSource | None, provider: str | None
+) -> Benchmark:
+    """`provider` is `cuda`, `cpu`, or None for CUDA if it works. One model is loaded at a time."""
+    with start_run(config) as run:
+        backend = _backend(provider)
+        models = [load(name, run.scratch) for name in names]
+        feeds, origin = _given(run, models[0], samples) if samples else _synthetic(run, models[0], backend)
+        fitted = [_fitted(run, model, feeds) for model in models]  # Before anything is timed.
+        latencies = []
+        for model, own_feeds in zip(models, fitted, strict=True):
+            with _naming(model):
+                latencies.append(measure_latency(model, own_feeds, backend.provider))
+        runtime = f"onnxruntime {backend.version} on {backend.device}"
+        return Benchmark(backend.provider, runtime, origin, latencies, list(_notes(backend, models)))
+
+
+def _backend(provider: str | None) -> Backend:
+    cpu = choose_backend("simulated")
+    if provider == "cpu":
+        return cpu
+    if provider is None and (problem := check_health("cuda").problem):
+        if gpu := nvidia_gpu():
+            warn(f"The GPU ({gpu}) was not used, so the CPU is timed: {problem} See `onnx-fp16 doctor`.")
+        return cpu
+    return choose_backend("cuda")
+
+
+def _given(run: Run, model: Loaded, samples: SampleSource) -> tuple[list[Shelved], str]:
+    if run.config.shapes:
+        warn("--shape has no effect, since samples are given.")
+    with _naming(model):
+        feeds = [Shelved(feed, run.scratch) for _, feed in read_samples(samples, model.model)]
+    if len(feeds) <= MOST_SAMPLES:
+        return feeds, f"{len(feeds)} given"
+    spread = [feeds[at * len(feeds) // MOST_SAMPLES] for at in range(MOST_SAMPLES)]
+    return spread, f"{MOST_SAMPLES} of the {len(feeds)} given, evenly spread"
+
+
+def _synthetic(run: Run, model: Loaded, backend: Backend) -> tuple[list[Shelved], str]:
+    assert model.path
+    synthesiser = Synthesiser(Flow(mend(model).model), run.config.shapes)
+    with _naming(model), Session(model.path, backend.provider, as_deployed=True) as session:
+        feed, _ = next(synthesiser.samples(session.run))
+    shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in feed.items()]
+    shown = ", ".join(shapes[:_SHOWN_INPUTS] + ["..."] * (len(shapes) > _SHOWN_INPUTS))
+    return [Shelved(feed, run.scratch)], f"1 synthetic: {shown or 'no inputs'}"
+
+
+def _fitted(run: Run, model: Loaded, feeds: list[Shelved]) -> list[Shelved]:
+    """The same values, in the types of this model's inputs."""
+    with _naming(model):
+        return [Shelved(conform(feed.load(), model.model), run.scratch) for feed in feeds]
+
+
+def _notes(backend: Backend, models: list[Loaded]) -> Iterator[str]:
+    if backend.provider != "cuda":
+        return
+    unbound = [model.name for model in models if not can_bind(model.model)]
+    for name in unbound:
+        yield f"The times of {name} include copying its inputs and outputs, since not all are tensors of numbers."
+    if len(unbound) < len(models):
+        yield "With I/O binding, inputs and outputs stay on the GPU, so copying them is not timed."
+    if backend.fault:
+        yield f"These figures mean nothing: {backend.fault}"
+
+
+@contextmanager
+def _naming(model: Loaded) -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise InputError(f"{model.name}: onnxruntime cannot run it: {error}.") from None
+    except InputError as error:
+        raise InputError(f"{model.name}: {error}") from None

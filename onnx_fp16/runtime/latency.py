@@ -1,0 +1,53 @@
+"""Times a model as it would be deployed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from onnx_fp16.progress import advance
+from onnx_fp16.report.latency import Latency
+from onnx_fp16.runtime.samples import Shelved
+from onnx_fp16.runtime.session import Feed, Session
+from onnx_fp16.storage.reader import Loaded
+
+# For each feed, at least. The seconds are shared among the feeds.
+WARM_UP_RUNS, WARM_UP_SECONDS = 3, 0.5
+TIMED_RUNS, TIMED_SECONDS = 10, 2.0
+
+
+def measure_latency(model: Loaded, feeds: Sequence[Shelved], provider: str) -> Latency:
+    """Feed by feed: on CUDA a new shape costs a search for kernels, and sizes would pass for noise."""
+    assert model.path
+    bind = provider == "cuda" and can_bind(model.model)
+    warm_up, timed = (WARM_UP_RUNS, WARM_UP_SECONDS / len(feeds)), (TIMED_RUNS, TIMED_SECONDS / len(feeds))
+    times, rows = [], []
+    with Session(model.path, provider, as_deployed=True, timed=True) as session:
+        for done, shelved in enumerate(feeds):
+            advance(f"time {model.name}", done, len(feeds))
+            feed = shelved.load()
+            times.append(session.time_runs(feed, bind, warm_up, timed))
+            rows.append(batch_size(model.model, feed))
+    return summarise(model.name, times, rows, session.cpu_nodes)
+
+
+def summarise(
+    name: str, times: Sequence[Sequence[float]], rows: Sequence[int], cpu_nodes: list[str] | None = None
+) -> Latency:
+    """Each feed counts once, however often it ran."""
+    low, median, high = np.mean([np.percentile(each, (10, 50, 90)) for each in times], axis=0).tolist()
+    return Latency(name, median, low, high, sum(rows) / len(rows) / median, sum(map(len, times)), cpu_nodes)
+
+
+def can_bind(model: ModelProto) -> bool:
+    """Only tensors of numbers can stay on a GPU."""
+    kinds = (value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output))
+    return all(kind not in (TensorProto.UNDEFINED, TensorProto.STRING) for kind in kinds)
+
+
+def batch_size(model: ModelProto, feed: Feed) -> int:
+    """The first axis of the first input that has one."""
+    shapes = (getattr(feed.get(value.name), "shape", ()) for value in model.graph.input)
+    return next((shape[0] for shape in shapes if shape), 1)
