@@ -1,0 +1,123 @@
+"""Compare onnx-fp16 with other converters on pretrained models, and write the result into the docs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import models, page, tables, tools
+from benchmarks.measure import ONNX_FP16, Command, Cost, measure, warm
+from benchmarks.results import Quality, Results, Row
+
+_AUDIO_INPUTS = (b"input_features", b"input_values")
+_LOAD = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(models.MODELS), metavar="NAME", help="default: %(default)s")
+    parser.add_argument("--tools", nargs="+", default=list(tools.TOOLS), choices=tools.TOOLS, help="default: all")
+    parser.add_argument(
+        "--corpus", type=Path, help="ready folders, each NAME/ with model.onnx, calib_*.npz and eval_*.npz"
+    )
+    parser.add_argument(
+        "--peers", type=Path, default=page.ROOT / ".venv-peers", help="the other tools' environment; made if missing"
+    )
+    parser.add_argument("--resume", action="store_true", help="keep the saved rows, and measure only the others")
+    page.add_options(parser, limit=120)
+    options = parser.parse_args()
+    for name in options.models:
+        if options.corpus:
+            for pattern in ("model.onnx", "calib_*.npz", "eval_*.npz"):
+                if not any((options.corpus / name).glob(pattern)):
+                    parser.error(f"{options.corpus / name} holds no {pattern}")
+        elif name not in models.MODELS:
+            parser.error(f"{name} needs --corpus; these can be built: {', '.join(models.MODELS)}")
+    return options
+
+
+def model_folder(name: str, options: argparse.Namespace) -> Path:
+    folder = (options.corpus or options.work / "models") / name
+    if not folder.exists():
+        subprocess.run([tools.peers_python(options.peers), "-P", models.__file__, name, folder], check=True)
+    return folder
+
+
+def try_tool(tool: str, folder: Path, options: argparse.Namespace) -> Row:
+    model = folder / "model.onnx"
+    if tool == "autocast" and (model.stat().st_size >= tools.AUTOCAST_MOST_BYTES or _takes_audio(folder)):
+        return Row(folder.name, tool, "not run", cause="it needs too much memory on audio, and from 500 MB")
+    with tempfile.TemporaryDirectory(dir=options.work) as temporary:
+        samples, converted = Path(temporary, "samples"), Path(temporary, "converted.onnx")
+        samples.mkdir()
+        for file in folder.glob("calib_*.npz"):
+            shutil.copy(file, samples)
+        warm(model)
+        command = tools.command(tool, options.peers, model, samples, converted)
+        cost = measure(command, options.work / f"{folder.name}.{tool}.log", options.time_limit)
+        if cost.problem:
+            return Row(folder.name, tool, "no model", cost, cause=cost.problem)
+        return judge(tool, folder, converted, cost)
+
+
+def _takes_audio(folder: Path) -> bool:
+    """By the names that transformers gives such inputs; an archive holds its names as plain text."""
+    sample = min(folder.glob("calib_*.npz")).read_bytes()
+    return any(name in sample for name in _AUDIO_INPUTS)
+
+
+def judge(tool: str, folder: Path, converted: Path, cost: Cost) -> Row:
+    """On samples that no tool has seen."""
+    path = converted.with_suffix(".json")
+    flags: Command = ["--provider", "simulated", "--report", path, "--samples", *sorted(folder.glob("eval_*.npz"))]
+    command: Command = [*ONNX_FP16, "verify", folder / "model.onnx", converted, *flags]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if not path.exists():
+        return Row(folder.name, tool, "not judged", cost, cause=_last_line(finished.stderr))
+    report = json.loads(path.read_text())
+    if not report["outputs"]:
+        if refusal := _refusal(converted):
+            return Row(folder.name, tool, "does not load", cost, cause=refusal)
+        return Row(folder.name, tool, "loads, fails", cost, cause=report["failures"][0])
+    figures = (report[key] for key in ("error", "fp16_weight_share", "fp16_flop_share", "casts_added"))
+    quality = Quality(report["verdict"] == "passed", *figures)
+    return Row(folder.name, tool, "passes" if quality.passed else "loads, fails", cost, quality)
+
+
+def _refusal(model: Path) -> str | None:
+    """Whether another tool's model loads is for onnxruntime to say, not for the checks of onnx-fp16."""
+    finished = subprocess.run([sys.executable, "-c", _LOAD, model], capture_output=True, text=True, check=False)
+    return (_last_line(finished.stderr) or "it crashes") if finished.returncode else None
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
+
+
+def main() -> None:
+    options = parse_arguments()
+    options.work.mkdir(parents=True, exist_ok=True)
+    saved, plot = options.work / "compare.json", options.page.with_suffix(".svg")
+    setting = page.machine()
+    if not all(tools.TOOLS[tool].is_ours for tool in options.tools):
+        setting += f". The other tools ran with {tools.peer_versions(options.peers)}"
+    results = Results.load(saved) if options.resume and saved.exists() else Results(setting)
+    for folder in [model_folder(name, options) for name in options.models]:
+        for tool in options.tools:
+            if not results.find(folder.name, tool):
+                results.rows.append(try_tool(tool, folder, options))
+                results.save(saved)
+                print(folder.name, *tables.cells(results.rows[-1]), sep=" | ", flush=True)
+    from benchmarks.plot import draw  # Only now: a process starts with the peak memory of its parent.
+
+    draw(results, plot)
+    page.write_section(options.page, "compare", tables.paragraphs(results, plot.name))
+
+
+if __name__ == "__main__":
+    main()

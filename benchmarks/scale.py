@@ -1,0 +1,91 @@
+"""Measure onnx-fp16 on a huge tensor and on long graphs, and write the result into the docs."""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import page
+from benchmarks.measure import ONNX_FP16, Command, Cost, measure
+from benchmarks.page import memory_text, met_text, quoted, seconds_text
+
+MODES = {
+    "level0": ("--no-verify", "--level", "0"),
+    "level1": ("--no-verify",),
+    "verified": (),
+}
+_TABLE_AIMS = {"level0": 300e6, "verified": 1500e6}
+_LONGER, _CHAIN_AIM = 10, 12
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("--only", choices=("table", "chain"), help="default: both")
+    parser.add_argument("--table-gb", type=float, default=6, help="its size; the run needs 2.5 times that of disk")
+    parser.add_argument("--nodes", type=int, default=10_000, help="in the short chain; the long one has ten times more")
+    parser.add_argument("--chain-modes", nargs="+", choices=MODES, default=list(MODES), help="default: all")
+    page.add_options(parser, limit=300)
+    return parser.parse_args()
+
+
+def convert(kind: str, amount: int, modes: list[str], options: argparse.Namespace) -> dict[str, Cost]:
+    costs = {}
+    with tempfile.TemporaryDirectory(dir=options.work) as folder:
+        model = Path(folder, "model.onnx")
+        builder: Command = [sys.executable, "-m", "benchmarks.large_models", kind, str(amount), model.absolute()]
+        subprocess.run(builder, cwd=page.ROOT, check=True)
+        for mode in modes:
+            flags: Command = MODES[mode] or ("--provider", "simulated", "--samples", model.with_suffix(".npz"))
+            with tempfile.TemporaryDirectory(dir=folder) as output:
+                target = Path(output, "converted.onnx")
+                command: Command = [*ONNX_FP16, "optimize", model, "-o", target, "--force", *flags]
+                cost = costs[mode] = measure(command, options.work / f"{kind}.{amount}.{mode}.log", options.time_limit)
+            print(kind, amount, mode, _time(cost), memory_text(cost.peak_bytes), sep=" | ", flush=True)
+    return costs
+
+
+def table_section(options: argparse.Namespace) -> Iterator[str]:
+    costs = convert("table", int(options.table_gb * 1e9), list(_TABLE_AIMS), options)
+    rows = []
+    for mode, cost in costs.items():
+        aim = _TABLE_AIMS[mode]
+        met = met_text(not cost.problem and cost.peak_bytes < aim)
+        rows.append((_command(mode), _time(cost), memory_text(cost.peak_bytes), f"under {memory_text(aim)}", met))
+    yield f"A table of {options.table_gb:g} GB, measured on {page.machine()}."
+    yield page.table(("command", "time", "peak memory", "aim", "met"), rows)
+
+
+def chain_section(options: argparse.Namespace) -> Iterator[str]:
+    sizes = (options.nodes, options.nodes * _LONGER)
+    short, long = (convert("chain", size, options.chain_modes, options) for size in sizes)
+    rows = []
+    for mode in options.chain_modes:
+        ratio = None if short[mode].problem or long[mode].problem else long[mode].seconds / short[mode].seconds
+        verdict = (f"{ratio:.1f}×" if ratio else "", f"at most {_CHAIN_AIM}×", met_text(0 < (ratio or 0) <= _CHAIN_AIM))
+        rows.append((_command(mode), _time(short[mode]), _time(long[mode]), *verdict))
+    yield f"Measured on {page.machine()}."
+    yield page.table(("command", *(f"{size:,} nodes" for size in sizes), "ratio", "aim", "met"), rows)
+
+
+def _command(mode: str) -> str:
+    return f"`{' '.join(['optimize', *MODES[mode]])}`"
+
+
+def _time(cost: Cost) -> str:
+    return quoted(cost.problem) if cost.problem else seconds_text(cost.seconds)
+
+
+def main() -> None:
+    options = parse_arguments()
+    options.work.mkdir(parents=True, exist_ok=True)
+    for name, section in (("table", table_section), ("chain", chain_section)):
+        if options.only in (None, name):
+            page.write_section(options.page, name, list(section(options)))
+
+
+if __name__ == "__main__":
+    main()
