@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 import onnx
 
 from onnx_fp16.graph import walk
-from onnx_fp16.graph.fusion import gelu, norms, skip_norm
+from onnx_fp16.graph.fusion import attention, gelu, norms, skip_norm
+from onnx_fp16.graph.fusion.size_reads import simplify_sizes
 from onnx_fp16.graph.fusion.view import Pattern, View
 from onnx_fp16.graph.passes import Context
+from onnx_fp16.graph.passes.dead import prune
+from onnx_fp16.graph.passes.duplicates import merge_duplicates
 
 __all__ = ["FUSIONS", "Fused", "fuse"]
 
@@ -38,6 +41,8 @@ FUSIONS = (
     Fusion("BiasGelu", 2, ("Gelu", *gelu.ROOTS), gelu.bias_gelu),
     Fusion("SkipLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_layer_norm),
     Fusion("SkipSimplifiedLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_rms_norm),
+    Fusion("Attention", 2, attention.ROOTS, attention.packed_attention),
+    Fusion("MultiHeadAttention", 2, attention.ROOTS, attention.multi_head_attention),
 )
 
 
@@ -52,11 +57,16 @@ class Fused:
 def fuse(context: Context, level: int, has_cuda: bool, skip: Collection[str] = ()) -> Fused:
     """Edit the context's model with the fusions up to `level`, apart from the kinds in `skip`."""
     fused, opset = Fused(), walk.opset(context.model)
+    wanted = [fusion for fusion in FUSIONS if fusion.level <= level and fusion.kind not in skip and fusion.fits(opset)]
+    has_softmax = any(node.op_type == "Softmax" for node in walk.nodes(context.model.graph))
+    if has_softmax and any(fusion.roots == attention.ROOTS for fusion in wanted):
+        simplify_sizes(context)
     view = View(context)
-    for fusion in FUSIONS:
-        if fusion.level > level or fusion.kind in skip or not fusion.fits(opset):
-            continue
+    for fusion in wanted:
         if count := view.sweep(fusion.roots, fusion.pattern):
             fused.counts[fusion.kind] = count
             view = View(context)
+    if fused.counts:  # Matches that share an input may each have built the same nodes.
+        merge_duplicates(context)
+        prune(context.model)
     return fused

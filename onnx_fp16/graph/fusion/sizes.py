@@ -50,6 +50,7 @@ class Sizes:
         self._types = types.infer_types(context.model)
         self._derived: dict[tuple[object, ...], Size] = {}
         self._limits: dict[Dim, Dim] = {}
+        self._differences: dict[tuple[Dim, Dim], Dim] = {}
         self._scores: set[str] = set()
         self._small: dict[str, TensorProto] = {}
         self.shapes: dict[str, Dims] = {}
@@ -100,7 +101,10 @@ class Sizes:
         dynamic = [term for term in terms if isinstance(term, Size)]
         if len(dynamic) == 1 and fixed == combine(()):
             return dynamic[0]
-        return self._derive(op, fixed, *sorted(size.name for size in dynamic)) if dynamic else fixed
+        total = self._derive(op, fixed, *sorted(size.name for size in dynamic)) if dynamic else fixed
+        if op == "Add" and len(terms) == 2:
+            self._differences |= {(total, terms[0]): terms[1], (total, terms[1]): terms[0]}
+        return total
 
     def _shapes(self, node: NodeProto) -> Sequence[Sequence[Dim | None] | None]:
         op, inputs = walk.op(node), node.input
@@ -117,8 +121,9 @@ class Sizes:
             return [self._broadcast(self.shapes[inputs[0]], tuple(self.contents[inputs[1]].flat))]
         if op == "Range":
             start, limit, step = (self.contents.get(name, np.array(None)).item() for name in inputs)
-            if (start, step) == (0, 1) and isinstance(limit, Size):
-                return [(limit,)]
+            length = limit if start == 0 else self._differences.get((limit, start))
+            if step == 1 and isinstance(length, Size):
+                return [(length,)]
         if op == "Slice" and len(inputs) > 3 and inputs[3] in self.contents:
             return [self._sliced(node)]
         if node.domain == "com.microsoft":
@@ -147,14 +152,12 @@ class Sizes:
         shapes = [declared_shape(found[name]) if name in found else None for name in node.output]
         return [None if s is None else [d if isinstance(d, int) else known.get(d) for d in s] for s in shapes]
 
-    def _fused(self, node: NodeProto) -> Sequence[Sequence[Dim | None]]:
+    def _fused(self, node: NodeProto) -> Sequence[Sequence[Dim | None] | None]:
         first = self.shapes[node.input[0]]
         if node.op_type == "Attention":
             return [(*first[:2], walk.attribute(node, "qkv_hidden_sizes", [None])[-1])]
-        if node.op_type == "MultiHeadAttention":
-            value = self.shapes[node.input[2]]
-            heads = walk.attribute(node, "num_heads") if len(value) == 4 else 1
-            return [(*first[:2], self._total("Mul", [heads, value[-1]]))]
+        if node.op_type in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
+            return [first, None, None, first]
         return [first] if node.op_type in _LIKE_FIRST_INPUT else []
 
     def _elementwise(self, node: NodeProto) -> Dims:

@@ -79,10 +79,13 @@ class View:
         node = self.producer(value, *ops)
         return node if node is not None and self.uses[value] == uses else None
 
+    def last_reader(self, value: str, *ops: str) -> NodeProto | None:
+        node = self._readers.get(value)
+        return node if node is not None and walk.op(node) in ops and value in node.input else None
+
     def reader(self, value: str, *ops: str) -> NodeProto | None:
         """The one node that reads the value."""
-        node = self._readers.get(value)
-        return node if node is not None and walk.op(node) in ops and self.uses[value] == 1 else None
+        return self.last_reader(value, *ops) if self.uses[value] == 1 else None
 
     def weight(self, value: str) -> TensorProto | None:
         stored = self.stored.get(value)
