@@ -31,7 +31,7 @@ _WORST_FIRST = ("too_large", "infinite", "too_small", "stand_in")
 
 def inspect_model(loaded: Loaded) -> Inspection:
     """Sizes are those of the file; nodes are counted with its functions inlined."""
-    flow = Flow(mend(loaded).model)
+    flow = Flow(mend(loaded, check_types=False).model)
     nodes = list(walk.nodes(flow.model.graph))
     precisions = Counter(_precision(flow, node) for node in nodes)
     targets = Counter(flow.types.get(walk.key(node)) for node in nodes if walk.op(node) in _CASTS)
