@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.fusion.scores import Scores, attention_bias, find_scores, is_same_for_all_heads, scaled_value
-from onnx_fp16.graph.fusion.sizes import Dims
+from onnx_fp16.graph.fusion.sizes import Dims, Size
 from onnx_fp16.graph.fusion.view import View
 from onnx_fp16.graph.passes.folding import MAX_BYTES
 from onnx_fp16.graph.types import FLOAT
@@ -20,7 +20,7 @@ ROOTS = ("Softmax",)
 
 _AS_IT_IS = (0, 1, 2, 3)
 _SWAP_HEADS = (0, 2, 1, 3)
-_FIRST_OPSET = 9  # Where, and Max with broadcasting.
+_FIRST_OPSET = 10  # The simulation of these operators needs its Slice.
 
 
 class Operand(NamedTuple):
@@ -100,9 +100,10 @@ def _match(view: View, softmax: NodeProto) -> Attention | None:
     query, key, value = shapes = [view.shape(name) or () for name in names]
     if any(len(shape) != 4 for shape in shapes) or view.types.get(probabilities) != FLOAT:
         return None
-    (batch, heads, length, size), value_size = query, value[3]
-    if not (isinstance(heads, int) and isinstance(size, int) and isinstance(value_size, int)):
+    batch, heads, length, size = query
+    if not (isinstance(heads, int) and isinstance(size, int)) or (isinstance(value[3], Size) and value[3] != key[2]):
         return None
+    value_size = value[3] if isinstance(value[3], int) else size  # A cache may leave its head size open.
     if any(shape[0] != batch or (isinstance(shape[1], int) and shape[1] != heads) for shape in (key, value)):
         return None
     if guarded and not is_same_for_all_heads(view, scores):

@@ -119,6 +119,9 @@ class Sizes:
             return [self._reshaped(node)]
         if op == "Expand" and inputs[1] in self.contents and None not in self.contents[inputs[1]]:
             return [self._broadcast(self.shapes[inputs[0]], tuple(self.contents[inputs[1]].flat))]
+        if op == "Tile" and inputs[1] in self.contents and None not in self.contents[inputs[1]]:
+            pairs = zip(self.shapes[inputs[0]], self.contents[inputs[1]].flat, strict=True)
+            return [[self._total("Mul", pair) for pair in pairs]]
         if op == "Range":
             start, limit, step = (self.contents.get(name, np.array(None)).item() for name in inputs)
             length = limit if start == 0 else self._differences.get((limit, start))
