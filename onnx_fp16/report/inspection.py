@@ -51,7 +51,7 @@ class Inspection:
     ir_version: int
     opset: int
     type_error: str | None
-    """Why no runtime will load the model, if its types clash."""
+    """The first place where its types clash."""
     inputs: dict[str, str]
     outputs: dict[str, str]
     bytes_by_type: dict[str, int]
@@ -79,7 +79,7 @@ class Inspection:
 def _rows(found: Inspection) -> Iterator[tuple[str, list[str]]]:
     yield "Model", [f"{found.model}: {size_text(found.bytes)}, opset {found.opset}, IR version {found.ir_version}"]
     if found.type_error:
-        yield "Will not load", [found.type_error]
+        yield "Type error", [found.type_error]
     for label, declared in (("Inputs", found.inputs), ("Outputs", found.outputs)):
         counts = Counter(declared.values()).most_common()
         yield label, [", ".join(f"{count} x {kind}" for kind, count in counts) or "none"]
