@@ -7,10 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from onnx_fp16.report import FolderReport, Report
+from typing import Any
 
 
 class OnnxFp16Error(Exception):
@@ -22,9 +19,12 @@ class InputError(OnnxFp16Error, ValueError):
 
 
 class VerificationError(OnnxFp16Error):
-    """The check failed; `report` says where. The command exits with 1."""
+    """The check failed. The command exits with 1.
 
-    def __init__(self, report: Report | FolderReport) -> None:
+    `report` is what the call would have returned, and its `failures` say where.
+    """
+
+    def __init__(self, report: Any) -> None:
         super().__init__(report)
         self.report = report
 

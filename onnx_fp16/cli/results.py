@@ -41,7 +41,11 @@ def conclude(action: Callable[[], Report | FolderReport], path: Path | None) -> 
     except VerificationError as error:
         report = error.report
     print(summary(report))
-    if path:
+    if path and is_html(path):
+        from onnx_fp16.report.html import render
+
+        write_text(path, render(report))
+    elif path:
         write_text(path, report.to_json())
     if report.verdict == "failed":
         raise typer.Exit(CHECK_FAILED)

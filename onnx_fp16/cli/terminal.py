@@ -54,7 +54,7 @@ def showing_progress() -> Iterator[None]:
     from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+    with Progress(*columns, console=Console(file=sys.stderr), transient=True, redirect_stdout=False) as display:
         task = display.add_task("start", total=None)
 
         def show(activity: str, done: int, total: int | None) -> None:

@@ -1,6 +1,6 @@
 """Brings a model into the form that every later stage relies on, without changing what it computes.
 
-Afterwards there are no functions, nodes are in order, names are unique across all scopes, a Constant
+Afterwards there are no functions, nodes are in order, value names are unique across all scopes, a Constant
 node holds a tensor, and no stale `value_info` is left.
 """
 
@@ -24,9 +24,10 @@ from onnx_fp16.storage.reader import Loaded
 class Mended:
     model: ModelProto
     selection: selection.Selection
+    types: dict[str, str]
 
 
-def mend(loaded: Loaded, config: OptimizationConfig | None = None) -> Mended:
+def mend(loaded: Loaded, config: OptimizationConfig | None = None, *, check_types: bool = True) -> Mended:
     """Mend a copy of the model, and find the nodes that `config` lists."""
     model = edit.copy(loaded.model)
     try:
@@ -44,19 +45,20 @@ def mend(loaded: Loaded, config: OptimizationConfig | None = None) -> Mended:
             sort_nodes(graph)
             _drop_value_info(graph, signatures)
             _spell_constants_as_tensors(graph)
-        validate.check_types(model, types.infer_types(model))
+        found = types.infer_types(model)
+        if check_types:
+            validate.check_types(model, found)
     except InputError as error:
         raise InputError(f"{loaded.name}: {error}") from None
-    return Mended(model, selection.collect(model))
+    return Mended(model, selection.collect(model), found)
 
 
 class _Renamer:
-    """Renames a value or node whose name came up before, as happens in the branches of an If."""
+    """Renames a value whose name came up in another scope, and a node whose name did in its own."""
 
     def __init__(self, model: ModelProto) -> None:
         self.names = edit.Names.of(model)
         self.values: set[str] = set()
-        self.nodes: set[str] = set()
 
     def unique(self, name: str, seen: set[str]) -> str:
         name = self.names.fresh(name) if name in seen else name
@@ -65,6 +67,7 @@ class _Renamer:
 
     def graph(self, graph: GraphProto, outer: ChainMap[str, str]) -> None:
         local: dict[str, str] = {}
+        node_names: set[str] = set()
         # Of initializers with one name onnxruntime takes the last.
         last = {tensor.name: tensor for tensor in graph.initializer}
         edit.retain(graph.initializer, lambda tensor: last[tensor.name] is tensor)
@@ -78,7 +81,7 @@ class _Renamer:
                 named.name = local[named.name]
         for node in graph.node:
             if node.name:
-                node.name = self.unique(node.name, self.nodes)
+                node.name = self.unique(node.name, node_names)
             for names in (node.input, node.output):
                 for index, name in enumerate(names):
                     found = name and (local.get(name) or scope.get(name))

@@ -44,11 +44,15 @@ def mark(model: ModelProto, config: OptimizationConfig) -> None:
             marker.mark(found, f"op_{kind}_list has {op!r}")
             if not found:
                 warn(f"op_{kind}_list: the model has no {op!r}.{suggestion(op, (n.op_type for n in nodes))}")
+        by_label: dict[str, list[NodeProto]] = {}
+        for node in nodes:
+            by_label.setdefault(walk.label(node), []).append(node)
         for glob in globs:
-            found = [node for node in nodes if matches(walk.label(node), [glob])]
+            labels = [label for label in by_label if matches(label, [glob])] if set(glob) & set("*?[") else [glob]
+            found = [node for label in labels for node in by_label.get(label, ())]
             marker.mark(found, f"node_{kind}_list has {glob!r}")
             if not found:
-                warn(f"node_{kind}_list: no node matches {glob!r}.{suggestion(glob, map(walk.label, nodes))}")
+                warn(f"node_{kind}_list: no node matches {glob!r}.{suggestion(glob, by_label)}")
 
 
 def collect(model: ModelProto) -> Selection:

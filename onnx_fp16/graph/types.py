@@ -141,8 +141,8 @@ class _Inference:
 
     def ask(self, node: NodeProto, signature: Signature, index: int) -> str | None:
         """The type of an output that no input's type variable binds."""
-        if node.op_type == "Cast":
-            return tensor_type(walk.attribute(node, "to", 0))
+        if node.op_type == "Cast" and isinstance(target := walk.attribute(node, "to"), int):
+            return tensor_type(target)
         if signature.onnx_schema and all(name in self.types for name in node.input if name):
             inputs = {name: parse(self.types[name]) for name in node.input if name}
             try:

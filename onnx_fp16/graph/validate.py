@@ -27,11 +27,6 @@ def check_envelope(model: ModelProto) -> None:
     newest = onnx.defs.onnx_opset_version()
     if walk.opset(model) > newest:
         raise InputError(f"its opset is {walk.opset(model)}; the installed onnx knows up to {newest}.")
-    if 0 < walk.opset(model) < MIN_OPSET:
-        raise InputError(
-            f"its opset is {walk.opset(model)}, and onnxruntime needs {MIN_OPSET} or later. "
-            "Raise it with onnx.version_converter."
-        )
     for value in model.graph.input:
         if not types.spell(value.type):
             raise InputError(f"its input {value.name!r} has no valid type.")
@@ -56,6 +51,11 @@ def check_nodes(model: ModelProto) -> None:
 
 
 def check_types(model: ModelProto, found: dict[str, str]) -> None:
+    if walk.opset(model) < MIN_OPSET and types.FLOAT in found.values():
+        raise InputError(
+            f"its opset is {walk.opset(model)}, and onnxruntime needs {MIN_OPSET} or later. "
+            "Raise it with onnx.version_converter."
+        )
     signatures = Signatures(model)
     for node in walk.nodes(model.graph):
         signature = signatures(node)

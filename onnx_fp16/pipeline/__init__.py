@@ -49,7 +49,7 @@ def optimize(
 
             check_targets([target], [], force)
             with run.stage("export"):
-                model, samples = export_module(model, samples, run.scratch.folder)
+                model, samples = export_module(model, samples, run.scratch.folder, verify=config.verify)
         with run.stage("load"):
             source = load(model, run.scratch)
         sources = [*source.files, *_paths_among(samples)]

@@ -1,33 +1,21 @@
-"""The stages of a conversion, in order."""
+"""A conversion: load, run the reference, make an attempt or a few, report."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
-from onnx import ModelProto
-
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.graph import edit
-from onnx_fp16.graph.mend import Mended, mend
-from onnx_fp16.graph.optimise import optimise
-from onnx_fp16.graph.passes import Context
-from onnx_fp16.graph.types import HALF, infer_types
+from onnx_fp16.graph.fusion import FUSIONS
+from onnx_fp16.graph.mend import mend
 from onnx_fp16.pipeline import reporting
+from onnx_fp16.pipeline.attempt import Attempt
 from onnx_fp16.pipeline.run import Run, start_run
-from onnx_fp16.pipeline.verdict import check_file, start_judge
-from onnx_fp16.precision.apply import apply_plan
-from onnx_fp16.precision.onnxconverter import apply_with_library
-from onnx_fp16.precision.plan import Findings, Plan
-from onnx_fp16.precision.planner import Planner
+from onnx_fp16.pipeline.verdict import start_judge
 from onnx_fp16.report import Report
-from onnx_fp16.runtime.judge import Judge
 from onnx_fp16.runtime.samples import SampleSource
 from onnx_fp16.storage.reader import Loaded, ModelSource, load
-from onnx_fp16.storage.writer import write
-from onnx_fp16.tuning.overflow import findings_from_ranges
-from onnx_fp16.tuning.ranges import measure_ranges
-from onnx_fp16.tuning.repair import repair
 
 
 def convert(source: ModelSource, target: Path, config: OptimizationConfig, samples: SampleSource | None) -> Report:
@@ -39,49 +27,27 @@ def convert(source: ModelSource, target: Path, config: OptimizationConfig, sampl
 
 
 def convert_loaded(run: Run, source: Loaded, target: Path, samples: SampleSource | None) -> Report:
-    config = run.config
     with run.stage("load"):
-        original = mend(source, config)
-    judge = start_judge(run, original.model, samples, probe=config.fp16) if config.verify else None
-    with run.stage("optimise"):
-        model, optimizations = _optimised(run, original)
-    with run.stage("plan"):
-        planner = Planner(model, config, original.selection)
-        findings, ranges = Findings(), None
-    if judge and config.fp16:
-        with run.stage("ranges"):
-            ranges = measure_ranges(judge, planner.flow)
-            findings = findings_from_ranges(planner, ranges, may_rescale=config.converter == "native")
-    result = _written(run, planner, findings, target, judge)
-    repair_runs = 0
-    if judge and result.checked and result.checked.is_repairable and config.repair and config.fp16:
-        with run.stage("repair"):
-            repaired = repair(planner, findings, judge, partial(_realise, run, model), result.checked.outcome)
-        repair_runs = repaired.runs
-        result = _written(run, planner, repaired.findings, target, judge)
+        original = mend(source, run.config)
+    judge = start_judge(run, original.model, samples, probe=run.config.fp16) if run.config.verify else None
+    attempt = partial(Attempt, run, original, judge, target)
+    first = attempt(())
+    final = _with_fewer_fusions(first, attempt) if first.fails and first.fusions else first.repaired()
+    for kind in sorted(first.fusions.keys() - final.fusions.keys()):
+        run.note(f"The fusion {kind} was left out: with it the model fails verification.")
     with run.stage("report"):
-        return reporting.of_conversion(run, source, planner, result, ranges, optimizations, repair_runs)
+        return reporting.of_conversion(run, source, final)
 
 
-def _optimised(run: Run, original: Mended) -> tuple[ModelProto, dict[str, int]]:
-    model, level = edit.copy(original.model), run.config.optimization_level
-    if level and HALF in infer_types(model).values():
-        run.notes.append("The model already has fp16 values, so its graph was not optimised.")
-        level = 0
-    return model, optimise(Context(model, original.selection.protected, run.scratch), level)
-
-
-def _realise(run: Run, model: ModelProto, plan: Plan) -> ModelProto:
-    native = run.config.converter == "native" or not run.config.fp16
-    return (apply_plan if native else apply_with_library)(model, plan, run.scratch)
-
-
-def _written(run: Run, planner: Planner, findings: Findings, target: Path, judge: Judge | None) -> reporting.Written:
-    with run.stage("plan"):
-        plan = planner.plan(findings)
-    with run.stage("convert"):
-        converted = _realise(run, planner.flow.model, plan)
-    with run.stage("write"):
-        size = write(converted, target, run.config.external_data)
-    checked = check_file(run, judge, load(target, run.scratch)) if judge else None
-    return reporting.Written(plan, converted, size, checked)
+def _with_fewer_fusions(first: Attempt, attempt: Callable[[Collection[str]], Attempt]) -> Attempt:
+    """Each attempt overwrites the file, so the one returned is always the last to have written."""
+    every = [fusion.kind for fusion in FUSIONS]
+    if attempt(every).fails:  # Then the fusions are not the only cause, and may be none at all.
+        first.write_and_verify()
+        return first if not first.repaired().fails or not first.run.config.repair else attempt(every).repaired()
+    skipped: list[str] = []
+    while first.fails and first.fusions:
+        # The later a fusion comes, the more it holds inside.
+        skipped.append(max(first.fusions, key=every.index))
+        first = attempt(skipped)
+    return first.repaired()

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-
-from onnx import ModelProto
+from dataclasses import replace
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.selection import Selection
 from onnx_fp16.graph.types import FLOAT, HALF
+from onnx_fp16.pipeline.attempt import Attempt
 from onnx_fp16.pipeline.run import Run
 from onnx_fp16.pipeline.verdict import Checked
 from onnx_fp16.precision import census, work
@@ -30,25 +29,10 @@ from onnx_fp16.tuning.ranges import Range, measure_ranges
 _WEBGPU_NOTE = "WebGPU accumulates in fp16, so its rounding error is larger than CUDA's."
 
 
-@dataclass(frozen=True)
-class Written:
-    plan: Plan
-    model: ModelProto
-    size: int
-    checked: Checked | None
-
-
-def of_conversion(
-    run: Run,
-    source: Loaded,
-    planner: Planner,
-    result: Written,
-    ranges: Mapping[str, Range] | None,
-    optimizations: dict[str, int],
-    repair_runs: int,
-) -> Report:
+def of_conversion(run: Run, source: Loaded, result: Attempt) -> Report:
+    planner, ranges = result.planner, result.ranges
     checked, flow = result.checked, planner.flow
-    candidate = (checked and checked.candidate) or Flow(result.model)
+    candidate = (checked and checked.candidate) or Flow(result.converted)
     report = _common(run, source, candidate, result.size, checked, expects_half=run.config.fp16)
     failures = report.failures + _strictness(run.config, candidate, report.fp32_weights)
     if ranges is not None and (
@@ -70,11 +54,12 @@ def of_conversion(
         report,
         verdict="failed" if failures else report.verdict,
         failures=failures,
-        casts_added=max(census.count_casts(result.model) - census.count_casts(flow.model), 0),
+        casts_added=census.casts_added(flow, candidate),
         kept_fp32=list(_kept_nodes(flow, result.plan)) if run.config.fp16 else [],
         rescaled=rescaled,
-        optimizations=optimizations,
-        repair_runs=repair_runs,
+        optimizations=result.optimizations,
+        fusions=result.fusions,
+        repair_runs=result.repair_runs,
         layers=_layers(planner, checked, ranges, result.plan) if checked and run.config.trace else [],
     )
 
@@ -87,7 +72,7 @@ def of_comparison(run: Run, source: Loaded, candidate: Loaded, checked: Checked)
     return replace(
         report,
         output=candidate.name,
-        casts_added=max(census.count_casts(candidate.model) - census.count_casts(reference), 0),
+        casts_added=census.casts_added(checked.judge.reference, flow) if flow else 0,
         kept_fp32=[KeptNode(walk.label(step.node), step.node.op_type, reason, reason) for step in wide],
         layers=_layers(Planner(reference, OptimizationConfig(), Selection()), checked, None, None)
         if run.config.trace
@@ -194,11 +179,15 @@ def _layers(planner: Planner, checked: Checked, ranges: Mapping[str, Range] | No
     if not checked.candidate:
         return []
     peaks = peaks_without_masks(planner, measure_ranges(checked.judge, planner.flow) if ranges is None else ranges)
+    by_node = {step.node.name: step.key for step in checked.candidate.steps if step.node.name}
     layers = []
     for step in planner.flow.steps:
         if step.writes:
             value = step.writes[0].value
-            wide = step.key in plan.kept or not step.flexible if plan else checked.candidate.types.get(value) == FLOAT
+            theirs = checked.candidate.types.get(by_node.get(step.node.name, value))
+            if not plan and theirs is None:  # The other converter left no trace of the node.
+                continue
+            wide = step.key in plan.kept or not step.flexible if plan else theirs == FLOAT
             precision = "rescaled" if plan and step.key in plan.rescaled else "float32" if wide else "float16"
             layers.append(
                 Layer(

@@ -21,6 +21,10 @@ class Run:
     notes: list[str] = field(default_factory=list)
     stage: Stopwatch = field(default_factory=Stopwatch)
 
+    def note(self, line: str) -> None:
+        if line not in self.notes:
+            self.notes.append(line)
+
 
 @contextmanager
 def start_run(config: OptimizationConfig) -> Iterator[Run]:

@@ -24,6 +24,7 @@ from onnx_fp16.runtime.samples import SampleSource
 from onnx_fp16.runtime.session import RunError, Session
 from onnx_fp16.runtime.trace import first_bad_step, trace_errors
 from onnx_fp16.storage.reader import Loaded
+from onnx_fp16.tuning.repair import AIM
 
 _LISTED_OUTPUTS = 3
 _NOTHING_SHOWN = (
@@ -67,8 +68,9 @@ class Checked:
     outcome: Outcome
 
     @property
-    def is_repairable(self) -> bool:
-        return self.outcome.score > 1 and not self.judge.backend.fault
+    def needs_repair(self) -> bool:
+        """It fails, or passes so narrowly that other inputs may."""
+        return self.outcome.score > AIM and not self.judge.backend.fault
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
@@ -100,7 +102,7 @@ class Checked:
         """On the worst sample."""
         with suppress(RunError):  # A diagnosis that fails must not hide the verdict.
             if self.candidate and self.outcome.by_sample:
-                return trace_errors(self.judge, self.candidate, self.outcome.ranked()[0])
+                return trace_errors(self.judge, self.candidate, next(iter(self.outcome.scores())))
         return {}
 
     @cached_property

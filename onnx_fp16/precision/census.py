@@ -67,6 +67,16 @@ def count_casts(model: ModelProto) -> int:
     return sum(walk.op(node) in ("Cast", "CastLike") for node in walk.nodes(model.graph))
 
 
+def casts_added(before: Flow, after: Flow) -> int:
+    """Exporters leave many a Cast that changes nothing. Dropping those earns no credit."""
+
+    def real(flow: Flow) -> int:
+        casts = (step for step in flow.steps if step.op in ("Cast", "CastLike"))
+        return sum(flow.types.get(step.inputs[0]) != flow.types.get(step.key) for step in casts)
+
+    return max(real(after) - real(before), 0)
+
+
 def _defined_as_fp32(nodes: Iterable[NodeProto], signatures: Signatures) -> set[str]:
     return {
         name

@@ -59,6 +59,8 @@ def find_extremes(facts: Facts) -> list[Extreme]:
 
 
 def _carries(facts: Facts, step: Step, value: str) -> bool:
+    if step.op == "Cast":
+        return bool(step.writes)
     if step.op not in _CARRIERS or value not in step.data:
         return False
     if step.op in ("Clip", "Div"):

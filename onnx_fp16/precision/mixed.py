@@ -1,8 +1,8 @@
-"""Tells what is left to convert in a model that already computes in fp16.
+"""Tells what is left to convert in a model that already has fp16 values.
 
 Nothing in a file says that it was converted, so the graph must: an fp32 region is still to do only if
-it has matrix work or a table to convert and is not enclosed by fp16. The rest are islands, kept for
-a reason that may no longer be visible.
+it has matrix work or a table that is not enclosed by fp16 nodes, before and after. The other regions
+are islands, kept for a reason that may no longer be visible.
 """
 
 from __future__ import annotations
@@ -18,29 +18,23 @@ from onnx_fp16.precision.plan import Keep
 LEFT = Keep("already converted", "an fp32 island in a model that is already fp16", exact=True)
 
 
-def computes_in_half(flow: Flow, step: Step) -> bool:
-    passive = step.op == "Cast" or step.op in SIZES
-    return not passive and any(flow.types.get(name) == HALF for name in (*step.inputs, *step.outputs))
-
-
-def has_half_matrix_work(flow: Flow) -> bool:
-    return any(step.op in MATRIX and computes_in_half(flow, step) for step in flow.steps)
-
-
 def islands(facts: Facts, kept: Mapping[str, Keep]) -> dict[str, Keep]:
     flow = facts.flow
-    if HALF not in flow.types.values() or not any(computes_in_half(flow, step) for step in flow.steps):
+    if HALF not in flow.types.values():
         return {}
-    enclosing = has_half_matrix_work(flow)
-    left = {}
-    for region in flow.regions((step for step in flow.steps if step.reads or step.writes), flow.float_links):
-        has_work = any(
-            (step.op in MATRIX or facts.is_layer(step)) and step.flexible and step.key not in kept for step in region
-        )
-        at_the_edge = any(
-            not flow.inputs.isdisjoint(step.inputs) or not flow.outputs.isdisjoint(port.value for port in step.writes)
-            for step in region
-        )
-        if not has_work or (enclosing and not at_the_edge):
-            left.update({step.key: LEFT for step in region if step.flexible})
-    return left
+    halves = [step for step in flow.steps if _computes_in_half(flow, step)]
+    after = flow.downstream([name for step in halves for name in step.outputs], lambda *_: True)
+    before = flow.upstream([name for step in halves for name in step.inputs], lambda _: True, lambda s: s.inputs)
+    enclosed = set(after).intersection(before)
+
+    def is_to_do(step: Step) -> bool:
+        is_work = step.op in MATRIX or facts.is_layer(step)
+        return is_work and step.flexible and step.key not in kept and step not in enclosed
+
+    regions = flow.regions((step for step in flow.steps if step.reads or step.writes), flow.float_links)
+    return {step.key: LEFT for region in regions if not any(map(is_to_do, region)) for step in region if step.flexible}
+
+
+def _computes_in_half(flow: Flow, step: Step) -> bool:
+    passive = step.op == "Cast" or step.op in SIZES
+    return not passive and any(flow.types.get(name) == HALF for name in (*step.inputs, *step.outputs))

@@ -64,8 +64,10 @@ class _Wishes:
 
     def __init__(self, flow: Flow, plan: Plan) -> None:
         self.model, self.names = flow.model, edit.Names.of(flow.model)
+        taken = {""}
         for node in walk.nodes(self.model.graph):
-            node.name = node.name or self.names.fresh(node.op_type)
+            node.name = self.names.fresh(node.op_type) if node.name in taken else node.name
+            taken.add(node.name)
         floats = {name for name, found in flow.types.items() if found == types.FLOAT}
         self.declared = {name: name in plan.half_io for name in floats & (flow.inputs | flow.outputs)}
         self.reads: dict[tuple[str, int], bool] = {}

@@ -74,7 +74,7 @@ class Planner:
         kept |= self._unmasked(kept, findings)
         rescaled = {key: rescale for key, rescale in findings.rescaled.items() if key not in kept}
         if join:
-            kept |= join_regions(self.flow, kept, rescaled, self.allowed, self.half_io)
+            kept |= join_regions(self.facts, kept, rescaled, self.allowed, self.half_io)
         saturated = self._saturated(kept)
         stored = half_tensors(self.facts, self.config, kept, saturated, self.half_io, self.selection.blocked)
         # Reading rows of an fp16 table and widening those gives the same, and never widens the table.

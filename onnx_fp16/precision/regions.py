@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from onnx_fp16.graph.types import HALF
+from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.flow import Flow, Step
 from onnx_fp16.precision.operators import CONTROL, MATRIX, SIZES
 from onnx_fp16.precision.plan import Keep
@@ -20,13 +21,14 @@ def reads_any_precision(step: Step) -> bool:
 
 
 def join_regions(
-    flow: Flow,
+    facts: Facts,
     kept: Mapping[str, Keep],
     rescaled: Collection[str],
     pinned_half: Collection[str],
     half_io: Collection[str],
 ) -> dict[str, Keep]:
     """The cheap steps that get their inputs in fp32 and whose every reader wants fp32."""
+    flow = facts.flow
 
     def is_wide(step: Step, flexible: bool) -> bool:
         return step.key in kept or not flexible
@@ -48,7 +50,7 @@ def join_regions(
     joined: dict[Step, None] = {}
     for step in flow.steps:
         free = step.flexible and step.key not in kept and step.key not in pinned_half
-        if free and _is_cheap(flow, step) and at_hand.issuperset(flow.computed(step)):
+        if free and not facts.is_layer(step) and _is_cheap(flow, step) and at_hand.issuperset(flow.computed(step)):
             joined[step] = None
             at_hand.update(step.outputs)
 

@@ -42,12 +42,12 @@ class Outcome:
         """At most 1 if every output is within its tolerance."""
         return math.inf if self.fault else max(self.ratios.values(), default=0.0)
 
-    def ranked(self) -> list[Sample]:
-        """The samples, worst first."""
+    def scores(self) -> dict[Sample, float]:
+        """By sample, the worst first."""
         worst = dict.fromkeys(self.by_sample, 0.0)
         for (sample, _), ratio in self.ratios.items():
             worst[sample] = max(worst[sample], ratio)
-        return sorted(worst, key=lambda sample: -worst[sample])
+        return dict(sorted(worst.items(), key=lambda item: -item[1]))
 
 
 class Judge:

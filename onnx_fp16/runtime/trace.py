@@ -46,12 +46,14 @@ def first_bad_step(candidate: Flow, errors: dict[str, float], output: str, toler
     """
     bad = {name for name, error in errors.items() if error > tolerance}
     start = candidate.producer.get(output)
+    if start and start.op == "Cast":  # It only brings the result to the output's type.
+        start = candidate.producer.get(start.inputs[0], start)
 
     def is_suspect(step: Step) -> bool:
         measured = [name for name in step.outputs if name in errors]
         return step is start or not measured or not bad.isdisjoint(measured)
 
-    path = set(candidate.upstream([output], is_suspect, lambda step: step.inputs))
+    path = set(candidate.upstream([start.key] if start else [], is_suspect, lambda step: step.inputs))
     return next((step for step in candidate.steps if step in path and not bad.isdisjoint(step.outputs)), start)
 
 

@@ -34,6 +34,9 @@ def findings_from_ranges(planner: Planner, ranges: Mapping[str, Range], may_resc
             elif (peak := max((faint.get(name, 0) for name in values), default=0)) and not _outweighed(step, peaks):
                 reason = f"{side} stays below {peak:.1e}; fp16 loses digits below 6.1e-05"
                 kept.setdefault(step.key, Keep("values too small", reason))
+        if step.key in ranges and ranges[step.key].inner > LIMIT:
+            reason = f"a sum or score inside it reaches {ranges[step.key].inner:.1e}; fp16 ends at 65504"
+            kept.setdefault(step.key, Keep("values too large", reason))
         if may_rescale and step.key in kept and (rescale := _rescale(planner, step, peaks, kept[step.key].reason)):
             rescaled[step.key] = rescale
             del kept[step.key]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from onnx_fp16.precision.flow import Step
@@ -10,6 +11,8 @@ from onnx_fp16.precision.operators import SIZES
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.precision.planner import Planner
 
+_UNBOUNDED = 1e6  # Stands for the score of a NaN.
+_WIDEST_SPREAD = 8
 _ALL_STEPS = 0.02  # What all nodes cost together, beside 1 for the weights and 1 for the matrix work.
 
 
@@ -28,7 +31,22 @@ class Piece:
 
     units: tuple[Unit, ...]
     score: float
-    """The judge's score with this piece alone in fp16."""
+    """The judge's score with this piece alone in fp16, on the worst sample."""
+    best_score: float = math.inf
+
+    def risk(self, floor: float) -> float:
+        """The square of the score to expect on other inputs, since rounding errors add up in squares.
+
+        An error that differs much between samples is being amplified by the model, and will be more so
+        on some other input: piper's flow gives 3e-3 to 2e-2 on four phrases, and 6e-2 on a fifth.
+        """
+        worst = min(self.score, _UNBOUNDED)
+        spread = min(max(worst / self.best_score, 1), _WIDEST_SPREAD) if self.best_score else 1
+        return max(worst**2 - floor**2, 0.0) * spread**2
+
+    @property
+    def has_weights(self) -> bool:
+        return sum(unit.weights for unit in self.units) > 1e-3
 
     @property
     def cost(self) -> float:
@@ -41,6 +59,10 @@ class Piece:
     def halves(self) -> tuple[tuple[Unit, ...], tuple[Unit, ...]]:
         middle = len(self.units) // 2
         return self.units[:middle], self.units[middle:]
+
+
+def total_cost(pieces: Iterable[Piece]) -> float:
+    return sum(piece.cost for piece in pieces)
 
 
 def find_units(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tuple[Unit, ...]:
@@ -61,7 +83,7 @@ def find_units(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tuple
     groups: dict[Step, list[Step]] = {}
     for step in steps:
         groups.setdefault(leader.get(step, step), []).append(step)
-    all_weights, all_work = sum(map(rounded_weights, steps)) or 1, sum(work.values()) or 1
+    all_weights, all_work = sum(stored.size for stored in flow.stored.values()) or 1, sum(work.values()) or 1
     units = []
     for group in groups.values():
         weights = sum(map(rounded_weights, group)) / all_weights

@@ -12,6 +12,7 @@ from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.precision.flow import Flow, Step
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.judge import Judge
+from onnx_fp16.runtime.kernels import held_values, holds_values
 from onnx_fp16.runtime.taps import Taps, flat
 
 _SINGULAR_AT_ZERO = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
@@ -23,6 +24,8 @@ class Range:
     low: float
     least: float
     """The smallest magnitude that is not zero. Measured only where a zero does harm."""
+    inner: float
+    """The peak of what CUDA's kernel holds in fp16 on the way to this value."""
 
     @property
     def peak(self) -> float:
@@ -40,7 +43,15 @@ def measure_ranges(judge: Judge, flow: Flow) -> dict[str, Range]:
         name for name in (*flow.inputs, *flow.producer) if flow.types.get(name) == FLOAT and name not in flow.stored
     ]
     singular = set(map(singular_input, flow.steps))
-    taps = Taps({name: _with_least if name in singular else _bounds for name in values})
+    fused = {step.key: step.node for step in flow.steps if holds_values(step.node)}
+
+    def tap(build: edit.Builder, value: str) -> list[tuple[str, int]]:
+        numbers = _bounds(build, value) + ([_least(build, value)] if value in singular else [])
+        for held in held_values(build, fused[value]) if value in fused else ():
+            numbers += _bounds(build, held)
+        return [(number, 1) for number in numbers]
+
+    taps = Taps(dict.fromkeys(values, tap))
     samples = [*judge.evidence.samples, *judge.evidence.probes]
     greatest: dict[str, np.ndarray] = {}
     with judge.open_reference(flow.model, taps.attach) as runner:
@@ -49,19 +60,24 @@ def measure_ranges(judge: Judge, flow: Flow) -> dict[str, Range]:
             for name, found in taps.read(runner, sample.feed.load()).items():
                 greatest[name] = np.fmax(greatest.get(name, found), found)
     return {
-        name: Range(float(found[0]), -float(found[1]), -float(found[2]) if len(found) > 2 else np.inf)
+        name: Range(
+            high=float(found[0]),
+            low=-float(found[1]),
+            least=-float(found[2]) if name in singular else np.inf,
+            inner=float(found[2 + (name in singular) :].max(initial=0)),
+        )
         for name, found in greatest.items()
         if found[:2].max() > -np.inf
     }
 
 
-def _bounds(build: edit.Builder, value: str) -> list[tuple[str, int]]:
+def _bounds(build: edit.Builder, value: str) -> list[str]:
     """Minima are negated, since taps keep the greatest of each number."""
     elements = flat(build, value)
-    return [(build("ReduceMax", elements), 1), (build("Neg", build("ReduceMin", elements)), 1)]
+    return [build("ReduceMax", elements), build("Neg", build("ReduceMin", elements))]
 
 
-def _with_least(build: edit.Builder, value: str) -> list[tuple[str, int]]:
+def _least(build: edit.Builder, value: str) -> str:
     sizes = build("Abs", flat(build, value))
     zeros = build("Cast", build("Not", build("Greater", sizes, build.constant(0))), to=TensorProto.FLOAT)
-    return [*_bounds(build, value), (build("Neg", build("ReduceMin", build("Add", sizes, zeros))), 1)]
+    return build("Neg", build("ReduceMin", build("Add", sizes, zeros)))

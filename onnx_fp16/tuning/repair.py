@@ -2,35 +2,37 @@
 
 1. Locate: bisect the graph, measuring the error of each piece when it alone is in fp16.
 2. Choose: rank the pieces by error for their cost, and find how many of the first must go to fp32.
-3. Take back: try each chosen piece in fp16 again, or at least its weights.
+3. Take back: try each chosen piece in fp16 again, or half of it, or at least its weights.
 
-Locating sees only the worst sample. What is chosen must then hold on all the others.
+Pieces are measured on two samples. What is chosen must then hold on all the others. All figures are
+the judge's scores, on which 1 is the tolerance.
 """
 
 from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from onnx import ModelProto
-
-from onnx_fp16.precision.plan import Findings, Keep, Plan
+from onnx_fp16.precision.mixed import LEFT
+from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.planner import Planner
-from onnx_fp16.progress import advance
-from onnx_fp16.runtime.evidence import Sample
+from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.runtime.judge import Judge, Outcome
-from onnx_fp16.runtime.workload import measure_work
-from onnx_fp16.tuning.pieces import Piece, Unit, find_units
+from onnx_fp16.tuning.pieces import Piece, total_cost
+from onnx_fp16.tuning.trials import OutOfRuns, Realise, Trials
 
 AIM = 0.5
-"""Of the tolerance. Other inputs will be worse than the samples."""
+"""For the samples, since other inputs will be worse."""
 
-_DEAREST_MARGIN = 0.75  # In cost, where a whole model is 2. Beyond it, passing has to do.
-_LOCATING = 0.6  # Of the budget.
-_UNBOUNDED = 1e6  # Stands for the score of a NaN.
+_FORECAST = 0.7  # For what the pieces left in fp16 are expected to give on other inputs.
+_NEGLIGIBLE = 0.05
+_LOCATING = 0.55  # Of the budget.
+
+# Costs, where all weights are 1 and all matrix work is 1.
+_DEAREST_MARGIN = 0.75
+_NEARLY_FREE = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,128 +42,104 @@ class Repaired:
     runs: int
 
 
-class _OutOfRuns(Exception):
-    pass
-
-
-def repair(
-    planner: Planner, findings: Findings, judge: Judge, realise: Callable[[Plan], ModelProto], failed: Outcome
-) -> Repaired:
-    search = _Search(planner, findings, judge, realise, failed)
-    with suppress(_OutOfRuns):
-        search.run()
-    return Repaired(search.best, search.runs)
+def repair(planner: Planner, findings: Findings, judge: Judge, realise: Realise, outcome: Outcome) -> Repaired:
+    if any(in_half(planner.flow, step) for step in matrix_steps(planner.flow)):
+        # The model was converted before, and this is why its ends were left in fp32.
+        return Repaired(findings.keeping({step.key: LEFT for step in planner.steps}), 0)
+    search = _Search(Trials(planner, findings, judge, realise, outcome), outcome.score)
+    with suppress(OutOfRuns):
+        if outcome.score > 1:
+            search.mend()
+        else:
+            search.widen_margin()
+    return Repaired(search.best, search.trials.runs)
 
 
 class _Search:
-    def __init__(
-        self, planner: Planner, findings: Findings, judge: Judge, realise: Callable[[Plan], ModelProto], failed: Outcome
-    ) -> None:
-        self.planner, self.findings, self.judge, self.realise = planner, findings, judge, realise
-        self.units = find_units(planner, planner.plan(findings), measure_work(judge, planner.flow))
-        self.samples = failed.ranked() if not failed.fault else [*judge.evidence.samples, *judge.evidence.probes]
-        self.seen = self.samples if failed.fault else self.samples[:1]
-        self.budget, self.runs, self.aim = planner.config.repair_runs, 0, AIM
-        self.start = failed.score
-        self.trials = [(failed.score, 0.0, findings)]
-        """Score, cost and findings of what was judged on every sample."""
+    def __init__(self, trials: Trials, score: float) -> None:
+        self.trials, self.whole = trials, Piece(trials.units, score)
+        self.best, self.floor = trials.findings, 0.0
 
-    @property
-    def best(self) -> Findings:
-        return min(self.trials, key=lambda trial: (max(trial[0], self.aim), trial[1]))[2]
+    def widen_margin(self) -> None:
+        """The model passes narrowly, and may not on other inputs. Buy what margin is nearly free."""
+        self.trials.budget //= 4
+        chosen: list[Piece] = []
+        for piece in self.locate(self.trials.budget - 1):
+            if piece.risk(0.0) > _NEGLIGIBLE**2 and total_cost([*chosen, piece]) <= _NEARLY_FREE:
+                chosen.append(piece)
+        if chosen and self.trials.score(findings := self.trials.keeping(chosen)) < self.whole.score:
+            self.best = findings
 
-    def run(self) -> None:
-        whole = Piece(self.units, self.start)
-        floor = self.judged([whole], [])
-        if floor > 1 or not self.units:
-            return  # What is left in fp16 is so because the user asked for it.
-        self.aim = max(AIM, (floor + 1) / 2 if floor > AIM / 2 else 0)
-        pieces = sorted(self.locate(whole, floor), key=lambda piece: -self.energy(piece, floor) / piece.cost)
-        scores = {0: self.start, len(pieces): floor}
+    def mend(self) -> None:
+        everything = self.trials.keeping([self.whole])
+        self.floor = self.trials.score(everything)
+        if self.floor < self.whole.score:
+            self.best = everything
+        if self.floor > 1:
+            return  # What is still in fp16 is so because the user asked for it.
+        pieces = self.locate(self.trials.budget * _LOCATING)
+        scores = {0: self.whole.score, len(pieces): self.floor}
 
-        def fewest(aim: float) -> int:
+        def fewest(aim: float, least: int = 0) -> int:
             def suffices(count: int) -> bool:
                 if count not in scores:
-                    scores[count] = self.judged(pieces[:count], [], give_up_above=max(aim, 1))
+                    scores[count] = self.trials.score(self.trials.keeping(pieces[:count]), give_up_above=1)
+                    if scores[count] <= aim:
+                        self.best = self.trials.keeping(pieces[:count])
                 return scores[count] <= aim
 
-            return bisect.bisect_left(range(len(pieces)), True, key=suffices)
+            return least if suffices(least) else bisect.bisect_left(range(len(pieces)), True, least, key=suffices)
 
-        count = fewest(self.aim)
-        if sum(piece.cost for piece in pieces[:count]) > _DEAREST_MARGIN:
-            passing = fewest(1.0)
-            if sum(piece.cost for piece in pieces[passing:count]) > _DEAREST_MARGIN:
-                count, self.aim = passing, 1.0
-        self.take_back(pieces[:count])
+        aim, forecast = max(AIM, (self.floor + 1) / 2 if self.floor > AIM / 2 else 0), _FORECAST**2
+        count = fewest(aim, next(n for n in range(len(pieces) + 1) if self.risk(pieces[n:]) <= forecast))
+        for plainer in (aim, 1.0):  # A margin is not worth the larger part of the model.
+            if total_cost(pieces[:count]) > _DEAREST_MARGIN:
+                fewer = fewest(plainer)
+                if total_cost(pieces[fewer:count]) > _DEAREST_MARGIN:
+                    count, aim, forecast = fewer, plainer, math.inf
+        self.take_back(pieces[:count], aim, forecast - self.risk(pieces[count:]))
 
-    def locate(self, whole: Piece, floor: float) -> list[Piece]:
-        pieces = [whole]
-        while self.runs + 2 <= self.budget * _LOCATING:
-            # Splitting gains most where a piece is both harmful and dear.
-            harmful = [
-                piece for piece in pieces if len(piece.units) > 1 and self.energy(piece, floor) > (self.aim / 10) ** 2
-            ]
+    def risk(self, pieces: list[Piece]) -> float:
+        return sum(piece.risk(self.floor) for piece in pieces)
+
+    def locate(self, runs: float) -> list[Piece]:
+        """Pieces that make up the whole, those with the most risk for their cost first."""
+        pieces = [self.whole] if self.whole.units else []
+        while self.trials.runs + 2 <= runs:
+            harmful = [piece for piece in pieces if len(piece.units) > 1 and self.risk([piece]) > _NEGLIGIBLE**2]
             if not harmful:
                 break
-            piece = max(harmful, key=lambda piece: self.energy(piece, floor) * piece.cost)
-            at = pieces.index(piece)
-            pieces[at : at + 1] = [Piece(units, self.alone(units)) for units in piece.halves()]
-        return pieces
+            # Splitting gains most where a piece is both harmful and dear.
+            piece = max(harmful, key=lambda piece: min(self.risk([piece]), 1) * piece.cost)
+            pieces.remove(piece)
+            pieces += map(self.trials.alone, piece.halves())
+        return sorted(pieces, key=lambda piece: -self.risk([piece]) / piece.cost)
 
-    def energy(self, piece: Piece, floor: float) -> float:
-        """Independent rounding errors add up in squares."""
-        return max(min(piece.score, _UNBOUNDED) ** 2 - floor**2, 0.0)
-
-    def take_back(self, exact: list[Piece]) -> None:
+    def take_back(self, exact: list[Piece], aim: float, slack: float) -> None:
+        """`slack` is the risk that may be added. Without it, a lucky run would decide."""
+        trials, pending = self.trials, list(exact)
         widened: list[Piece] = []
-        pending = list(exact)
+        self.best = trials.keeping(exact)
+
+        def holds(findings: Findings, added: Piece) -> bool:
+            nonlocal slack
+            if self.risk([added]) > slack or trials.score(findings, give_up_above=aim) > aim:
+                return False
+            self.best, slack = findings, slack - self.risk([added])
+            return True
+
         while pending:
             piece = max(pending, key=lambda piece: piece.cost)
             pending.remove(piece)
             others = [other for other in exact if other is not piece]
-            if self.holds(others, widened):
+            if holds(trials.keeping(others, widened), piece):
                 exact = others
-            elif len(piece.units) > 1 and self.budget - self.runs > 2 * len(pending):
-                halves = [Piece(units, piece.score) for units in piece.halves()]
+            elif len(piece.units) > 1 and trials.budget - trials.runs > 3 * len(pending) + 6:
+                halves = [trials.alone(units) for units in piece.halves()]
                 exact, pending = others + halves, pending + halves
-            elif any(unit.weights > 1e-3 for unit in piece.units) and self.holds(others, [*widened, piece]):
+                self.best = trials.keeping(exact, widened)
+            elif piece.has_weights and holds(
+                trials.keeping(others, [*widened, piece]), trials.alone(piece.units, weights_only=True)
+            ):
                 exact = others
                 widened.append(piece)
-
-    def holds(self, exact: Sequence[Piece], widened: Sequence[Piece]) -> bool:
-        return self.judged(exact, widened, give_up_above=self.aim) <= self.aim
-
-    def judged(self, exact: Sequence[Piece], widened: Sequence[Piece], give_up_above: float = math.inf) -> float:
-        """The score on every sample, with these pieces in fp32."""
-        findings = self.findings.keeping(self.reasons(widened, False) | self.reasons(exact, True))
-        outcome = self.trial(self.planner.plan(findings), self.samples, give_up_above)
-        if len(outcome.by_sample) == len(self.samples):
-            cost = sum(piece.cost for piece in exact) + sum(
-                piece.cost - sum(unit.weights for unit in piece.units) / 2 for piece in widened
-            )
-            self.trials.append((outcome.score, cost, findings))
-        return outcome.score
-
-    def alone(self, units: Sequence[Unit]) -> float:
-        inside = set(units)
-        rest = Piece(tuple(unit for unit in self.units if unit not in inside), 0.0)
-        return self.trial(
-            self.planner.plan(self.findings.keeping(self.reasons([rest], True)), join=False), self.seen
-        ).score
-
-    def trial(self, plan: Plan, samples: Sequence[Sample], give_up_above: float = math.inf) -> Outcome:
-        if self.runs >= self.budget:
-            raise _OutOfRuns
-        advance("repair", self.runs, self.budget)
-        self.runs += 1
-        return self.judge.compare(self.realise(plan), samples, give_up_above)
-
-    def reasons(self, pieces: Iterable[Piece], exact: bool) -> dict[str, Keep]:
-        kept: dict[str, Keep] = {}
-        for piece in pieces:
-            error = piece.score * self.judge.config.tolerance
-            harm = f"an error of {error:.1e}" if math.isfinite(error) else "NaN, infinity or another shape"
-            kept |= dict.fromkeys(
-                piece.keys, Keep("repair", f"in fp16 the part of the graph that it is in gives {harm}", exact)
-            )
-        return kept

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 _CENTRED, _CHANNEL, _TOP_GAP, _TOP_DROP = 10, 20, 4, 25
+_LEAST_PROBABILITY = 1e-7
 
 
 def norm(values: np.ndarray) -> float:
@@ -33,7 +34,10 @@ def hidden_damage(
         spread = max(norm(centred), 0.02 * norm(rows))
         figure = norm(centred_errors) / spread
         yield figure / _CENTRED, f"its error is {figure:.2e} once each row's mean is taken off"
-        yield _top_choice(rows, centred, centred_errors, spread / math.sqrt(valid.sum()))
+        if rows.min() >= 0 and np.allclose(rows.sum(-1), 1, atol=1e-3):
+            yield _top_probability(rows, errors)
+        else:
+            yield _top_choice(rows, centred, centred_errors, spread / math.sqrt(valid.sum()))
     for axis in sorted({1, expected.ndim - 1}) if expected.ndim > 1 else ():
         yield _channels(expected, error, axis, atol)
 
@@ -41,6 +45,12 @@ def hidden_damage(
 def near_tie_tolerance(gap: np.ndarray, scale: np.ndarray | float) -> float:
     """The least tolerance at which values this far apart count as tied."""
     return float((gap / np.maximum(scale, 1e-30)).max(initial=0)) / _TOP_GAP
+
+
+def _top_probability(rows: np.ndarray, errors: np.ndarray) -> tuple[float, str]:
+    """Judged on logarithms, so that a Softmax at the end does not change what counts as a tie."""
+    logits, theirs = (np.log(np.maximum(values, _LEAST_PROBABILITY)) for values in (rows, rows + errors))
+    return _top_choice(logits, logits - logits.mean(-1, keepdims=True), theirs - logits, 1.0)
 
 
 def _top_choice(rows: np.ndarray, centred: np.ndarray, errors: np.ndarray, rms: float) -> tuple[float, str]:

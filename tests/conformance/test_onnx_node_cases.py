@@ -1,0 +1,73 @@
+"""onnx's own node tests: whatever onnxruntime runs in fp32 must convert to a model that it runs.
+
+A seeded quarter runs by default. ONNX_FP16_ALL_CASES=1 runs them all, and `-s` prints the counts.
+"""
+
+import os
+import random
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from onnx_fp16.graph.types import HALF, infer_types
+from onnx_fp16.runtime.compare.error import arrays
+from onnx_fp16.runtime.runner import declared_types, retyped
+from tests.kit import run
+
+
+@pytest.fixture(scope="module")
+def runnable():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = sorted(collect_testcases(None), key=lambda case: case.name)
+    if not os.environ.get("ONNX_FP16_ALL_CASES"):
+        cases = random.Random(0).sample(cases, len(cases) // 4)
+    found = []
+    for case in cases:
+        values = [as_feed(value) for value in case.data_sets[0][0]]
+        feed = dict(zip((value.name for value in case.model.graph.input), values, strict=False))
+        try:
+            found.append((case, feed, run(case.model, feed)))
+        except Exception:  # onnxruntime lacks the operator, the type or the opset.
+            continue
+    print(f"\n{len(found)} of {len(cases)} cases run in onnxruntime")
+    return found
+
+
+def as_feed(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def is_valid(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
+@pytest.mark.parametrize("keep_io_types", [True, False])
+def test_each_converts_to_a_valid_model_that_runs(runnable, convert, keep_io_types):
+    problems, counts = [], Counter()
+    for case, feed, expected in runnable:
+        try:
+            model, _ = convert(case.model, verify=False, keep_io_types=keep_io_types)
+            outputs = run(model, retyped(feed, declared_types(model)))
+            assert is_valid(model) or not is_valid(case.model), "the checker refuses it"
+            assert len(list(arrays(outputs))) == len(list(arrays(expected)))
+            if keep_io_types:
+                assert [a.dtype for a in arrays(outputs)] == [a.dtype for a in arrays(expected)]
+            counts["converted"] += 1
+            counts["with fp16"] += HALF in infer_types(model).values()
+        except Exception as error:
+            problems.append(f"{case.name}: {error!r:.300}")
+    print(dict(counts))
+    assert not problems, "\n".join(problems)
+    assert counts["with fp16"] > len(runnable) / 3
