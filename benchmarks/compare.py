@@ -10,11 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import models, page, tables, tools
 from benchmarks.measure import ONNX_FP16, Command, Cost, measure, warm
 from benchmarks.results import Quality, Results, Row
 
-_AUDIO_INPUTS = (b"input_features", b"input_values")
 _LOAD = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"
 
 
@@ -50,8 +51,8 @@ def model_folder(name: str, options: argparse.Namespace) -> Path:
 
 def try_tool(tool: str, folder: Path, options: argparse.Namespace) -> Row:
     model = folder / "model.onnx"
-    if tool == "autocast" and (model.stat().st_size >= tools.AUTOCAST_MOST_BYTES or _takes_audio(folder)):
-        return Row(folder.name, tool, "not run", cause="it needs too much memory on audio, and from 500 MB")
+    if tool == "autocast" and not _suits_autocast(folder):
+        return Row(folder.name, tool, "not run", cause="it is run only on text and image models under 500 MB")
     with tempfile.TemporaryDirectory(dir=options.work) as temporary:
         samples, converted = Path(temporary, "samples"), Path(temporary, "converted.onnx")
         samples.mkdir()
@@ -65,10 +66,11 @@ def try_tool(tool: str, folder: Path, options: argparse.Namespace) -> Row:
         return judge(tool, folder, converted, cost)
 
 
-def _takes_audio(folder: Path) -> bool:
-    """By the names that transformers gives such inputs; an archive holds its names as plain text."""
-    sample = min(folder.glob("calib_*.npz")).read_bytes()
-    return any(name in sample for name in _AUDIO_INPUTS)
+def _suits_autocast(folder: Path) -> bool:
+    """Audio has no shape of its own, so text and images are what is recognised."""
+    with np.load(min(folder.glob("calib_*.npz"))) as feed:
+        is_text_or_image = "input_ids" in feed or any(value.ndim == 4 for value in feed.values())
+    return is_text_or_image and (folder / "model.onnx").stat().st_size < tools.AUTOCAST_MOST_BYTES
 
 
 def judge(tool: str, folder: Path, converted: Path, cost: Cost) -> Row:
@@ -106,7 +108,10 @@ def main() -> None:
     setting = page.machine()
     if not all(tools.TOOLS[tool].is_ours for tool in options.tools):
         setting += f". The other tools ran with {tools.peer_versions(options.peers)}"
+    if options.corpus:
+        setting += ". Models and samples came from ready folders (`--corpus`)"
     results = Results.load(saved) if options.resume and saved.exists() else Results(setting)
+    results.setting = max(results.setting, setting, key=len)  # The one that names the other tools, if any ran.
     for folder in [model_folder(name, options) for name in options.models]:
         for tool in options.tools:
             if not results.find(folder.name, tool):

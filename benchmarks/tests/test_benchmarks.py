@@ -1,0 +1,49 @@
+import sys
+
+import psutil
+
+from benchmarks import measure, page, tables
+from benchmarks.measure import Cost
+from benchmarks.results import Quality, Results, Row
+
+HOLD = "import sys, subprocess, time; held = b'x' * 200_000_000"
+
+
+def test_memory_is_summed_over_the_process_tree(tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "_MOST_RUNS", 1)
+    script = f"{HOLD}; subprocess.run([sys.executable, '-c', sys.argv[1]])"
+    cost = measure.measure([sys.executable, "-c", script, f"{HOLD}; time.sleep(1)"], tmp_path / "log", 60)
+    assert cost.problem is None
+    assert cost.peak_bytes > 400e6
+
+
+def test_the_time_limit_ends_children_too(tmp_path):
+    cost = measure.measure(["sh", "-c", "sleep 600 & echo $!; wait"], tmp_path / "log", 1)
+    assert cost.problem == "stopped after 1 s"
+    child = [found for found in psutil.process_iter() if found.pid == int((tmp_path / "log").read_text())]
+    assert all(found.status() == psutil.STATUS_ZOMBIE for found in psutil.wait_procs(child, timeout=2)[1])
+
+
+def test_a_failure_gives_its_last_line(tmp_path):
+    cost = measure.measure([sys.executable, "-c", "raise ValueError('no luck')"], tmp_path / "log", 60)
+    assert cost.problem == "ValueError: no luck"
+
+
+def test_ratios_and_losses_survive_saving_and_count_only_passing_rivals(tmp_path):
+    def row(tool, seconds, megabytes, error, passed=True):
+        return Row("m", tool, "", Cost(seconds, megabytes * 10**6), Quality(passed, error, 1.0, 1.0, 2))
+
+    rows = [row("verified", 4, 600, 2e-3), row("unverified", 1, 80, 2e-3), row("autocast", 40, 1000, 1e-3)]
+    Results("a machine", [*rows, row("onnxruntime", 3, 500, None, passed=False)]).save(tmp_path / "saved.json")
+    text = "\n".join(tables.paragraphs(Results.load(tmp_path / "saved.json"), "plot.svg"))
+    assert "| 3.0× | at least 5× | **no** |" in text
+    assert "| 10.0× | at least 3× | yes |" in text
+    assert "| 0.60× | at most 0.5× | **no** |" in text
+    assert text.endswith("|---|\n| m | error | 2.0e-03 | 1.0e-03 | ModelOpt AutoCast |")
+
+
+def test_only_the_section_between_the_markers_is_replaced(tmp_path):
+    path = tmp_path / "page.md"
+    path.write_text("before\n<!-- a:start -->\nold\n<!-- a:end -->\nafter\n")
+    page.write_section(path, "a", ["new"])
+    assert path.read_text() == "before\n<!-- a:start -->\n\nnew\n\n<!-- a:end -->\nafter\n"
