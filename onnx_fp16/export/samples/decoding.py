@@ -61,9 +61,9 @@ def answer(encoder: GraphFile, decoder: GraphFile, batch: Feed, start_token: int
     mask = batch.get("attention_mask", np.ones(hidden.shape[:2], np.int64))
     context = {"encoder_hidden_states": hidden, "encoder_attention_mask": mask}
     ids = np.full((len(hidden), 1), start_token, np.int64)
-    opening = _first_step(decoder, context, ids, np.ones_like(ids))
+    opening = first_step(decoder, context, ids, np.ones_like(ids))
     for _ in range(_GENERATED_TOKENS):
-        logits = decoder.run(_first_step(decoder, context, ids, np.ones_like(ids)))["logits"]
+        logits = decoder.run(first_step(decoder, context, ids, np.ones_like(ids)))["logits"]
         ids = np.concatenate([ids, logits[:, -1:].argmax(axis=-1)], axis=1)
     steps = _steps(decoder, context, ids, np.ones_like(ids))
     return Steps([opening, *steps.first], steps.later)
@@ -71,15 +71,16 @@ def answer(encoder: GraphFile, decoder: GraphFile, batch: Feed, start_token: int
 
 def _steps(decoder: GraphFile, context: Feed, ids: np.ndarray, mask: np.ndarray) -> Steps:
     # Stepping to the last token, not past it, stays within the model's positions whatever the length.
-    whole = _first_step(decoder, context, ids, mask)
+    whole = first_step(decoder, context, ids, mask)
     if ids.shape[1] < 2:
         return Steps([whole], [])
-    past = as_past(decoder.run(_first_step(decoder, context, ids[:, :-1], mask[:, :-1])))
+    past = as_past(decoder.run(first_step(decoder, context, ids[:, :-1], mask[:, :-1])))
     last = {"input_ids": ids[:, -1:], "position_ids": whole["position_ids"][:, -1:], SWITCH: np.array([True])}
     return Steps([whole], [whole | last | past | {"cache_position": whole["cache_position"][-1:]}])
 
 
-def _first_step(decoder: GraphFile, context: Feed, ids: np.ndarray, mask: np.ndarray) -> Feed:
+def first_step(decoder: GraphFile, context: Feed, ids: np.ndarray, mask: np.ndarray) -> Feed:
+    """The values for `ids` on an empty cache. `context` is what comes from an encoder."""
     empty = {
         name: np.zeros([len(ids), *(d if isinstance(d, int) else 0 for d in decoder.shape(name)[1:])], np.float32)
         for name in decoder.inputs

@@ -47,6 +47,14 @@ def deal(
     return dealt
 
 
+def whole_feed(graph: GraphFile, batch: Feed) -> Feed:
+    """A preprocessor's batch as the feed of one graph, with an empty cache if it is a decoder. Runs nothing."""
+    values = _with_defaults(batch)
+    if decoding.is_decoder(graph) and "input_ids" in values:
+        values = decoding.first_step(graph, {}, values["input_ids"], values["attention_mask"]) | values
+    return graph.feed(values)
+
+
 def _feeds_from(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -> dict[Path, list[Feed]]:
     """Each graph's feeds for one batch of a preprocessor's, or for one whole feed of some graph."""
     is_decoder_feed = any(name.startswith((decoding.PAST, "encoder_")) for name in batch)
