@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx
 
-from onnx_fp16.graph import walk
-from onnx_fp16.graph.fusion import attention, gelu, norms, skip_norm
+from onnx_fp16.graph import edit, walk
+from onnx_fp16.graph.fusion import attention, gated_gelu, gelu, norms, skip_norm
 from onnx_fp16.graph.fusion.size_reads import simplify_sizes
 from onnx_fp16.graph.fusion.view import Pattern, View
 from onnx_fp16.graph.passes import Context
@@ -27,6 +27,7 @@ class Fusion:
     pattern: Pattern
     revision: int | None = None
     """For a standard operator, which `kind` then names: the revision that CUDA has a kernel for."""
+    needs_cuda: bool = False
 
     def fits(self, opset: int) -> bool:
         if self.revision is None:
@@ -39,6 +40,7 @@ FUSIONS = (
     Fusion("RMSNormalization", 1, norms.ROOTS, norms.rms_norm, revision=23),
     Fusion("Gelu", 1, gelu.ROOTS, gelu.gelu, revision=20),
     Fusion("BiasGelu", 2, ("Gelu", *gelu.ROOTS), gelu.bias_gelu),
+    Fusion("BiasSplitGelu", 2, gated_gelu.ROOTS, gated_gelu.bias_split_gelu, needs_cuda=True),
     Fusion("SkipLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_layer_norm),
     Fusion("SkipSimplifiedLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_rms_norm),
     Fusion("Attention", 2, attention.ROOTS, attention.packed_attention),
@@ -63,7 +65,11 @@ def fuse(context: Context, level: int, has_cuda: bool, skip: Collection[str] = (
         simplify_sizes(context)
     view = View(context)
     for fusion in wanted:
-        if count := view.sweep(fusion.roots, fusion.pattern):
+        if fusion.needs_cuda and not has_cuda:
+            trial = View(replace(context, model=edit.copy(context.model)))
+            if trial.sweep(fusion.roots, fusion.pattern):
+                fused.left_out[fusion.kind] = "only CUDA can run it, so it cannot be verified here"
+        elif count := view.sweep(fusion.roots, fusion.pattern):
             fused.counts[fusion.kind] = count
             view = View(context)
     if fused.counts:  # Matches that share an input may each have built the same nodes.

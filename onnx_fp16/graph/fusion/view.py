@@ -34,8 +34,9 @@ class View:
     def sweep(self, roots: Iterable[str], pattern: Pattern) -> int:
         """Try the pattern on every node with one of these operators. Returns the number of matches."""
         matches, roots = 0, frozenset(roots)
-        for self._graph in list(walk.graphs(self.model.graph)):
-            nodes = [node for node in self._graph.node if self.context.may_change(node)]
+        for graph in list(walk.graphs(self.model.graph)):
+            self._graph = graph
+            nodes = [node for node in graph.node if self.context.may_change(node)]
             self._producers = {name: node for node in nodes for name in node.output if name}
             self._readers = {name: node for node in nodes for name in node.input if name}
             self.memo = {}

@@ -35,6 +35,7 @@ KERNELS: dict[str, Callable[[Kernel], str]] = {
     "com.microsoft.EmbedLayerNormalization": fused.embed_norm,
     "com.microsoft.BiasGelu": fused.bias_gelu,
     "com.microsoft.FastGelu": fused.bias_gelu,
+    "com.microsoft.BiasSplitGelu": fused.bias_split_gelu,
 }
 """ONNX's own Attention is not here: its scores are fp32."""
 
@@ -45,6 +46,7 @@ _INSIDES: dict[str, Callable[[Builder, NodeProto, fused.Store], object]] = {
     "com.microsoft.SkipSimplifiedLayerNormalization": fused.skip_statistics,
     "com.microsoft.BiasGelu": fused.biased,
     "com.microsoft.FastGelu": fused.biased,
+    "com.microsoft.BiasSplitGelu": fused.biased,
 }
 
 

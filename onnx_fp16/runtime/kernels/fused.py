@@ -24,6 +24,13 @@ def bias_gelu(kernel: Kernel) -> str:
     return kernel.plain()
 
 
+def bias_split_gelu(kernel: Kernel) -> str:
+    build = kernel.build
+    halves = build("Reshape", biased(build, kernel.node, kernel.round), build.constant([0, 0, 2, -1], np.int64))
+    left, right = (build("Gather", halves, build.constant(at, np.int64), axis=2) for at in (0, 1))
+    return build("Mul", left, build("Gelu", right, domain="com.microsoft"))
+
+
 def skip_norm(kernel: Kernel) -> str:
     build, node = kernel.build, kernel.node
     centred = node.op_type == "SkipLayerNormalization"
