@@ -1,0 +1,99 @@
+"""The fp32 and fp16 models of an evaluation, ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+
+from onnx import ModelProto
+
+from onnx_fp16.errors import InputError, warn
+from onnx_fp16.evaluation.data.batch import Batch
+from onnx_fp16.evaluation.padding.fill import cut
+from onnx_fp16.evaluation.padding.padder import Padder
+from onnx_fp16.evaluation.subject import Subject
+from onnx_fp16.graph.mend import mend
+from onnx_fp16.graph.types import HALF
+from onnx_fp16.pipeline.convert import convert_loaded
+from onnx_fp16.pipeline.run import Run
+from onnx_fp16.progress import Stopwatch
+from onnx_fp16.report import Report
+from onnx_fp16.runtime.providers import choose_backend
+from onnx_fp16.runtime.runner import Runner, noise_seeds
+from onnx_fp16.runtime.session import Feed, Outputs, RunError
+from onnx_fp16.storage.reader import load
+
+
+class Contenders(ExitStack):
+    def __init__(self, run: Run, subject: Subject, reference: Subject | None, baseline: bool) -> None:
+        super().__init__()
+        if reference and (reference.is_half or not subject.is_half):
+            wrong = f"{reference.name} is fp16" if reference.is_half else f"{subject.name} is not fp16"
+            raise InputError(f"--reference takes the fp32 model that an fp16 one was made from, but {wrong}.")
+        self._run, self._subject, self._full = run, subject, reference if subject.is_half else subject
+        has_half = subject.is_half or run.config.fp16
+        has_full = self._full is not None and (baseline or not has_half)
+        self.precisions = ["fp32"] * has_full + ["fp16"] * has_half
+        self.backend = choose_backend(run.config.provider)
+        if self.backend.fault and has_half:
+            raise InputError(f"Nothing can be measured here: {self.backend.fault} See `onnx-fp16 doctor`.")
+        self.conversion: Report | None = None
+        self.padded_batches = 0
+        self._half = subject.flow.model
+        self._runners: dict[str, Runner] = {}
+        # Padding is checked on the fp32 model if there is one, where any change stands out from rounding.
+        self._original = self._full or subject
+        self._padder = Padder(self._original.interface, HALF in self._original.flow.types.values())
+
+    def preview(self, batch: Batch) -> Outputs:
+        """The outputs of the model as it was given, before any conversion."""
+        return self._outputs("fp32" if self._full else "fp16", batch, batch.feed)
+
+    def convert(self, batches: Sequence[Batch]) -> None:
+        """If there is anything to convert. A conversion that fails its check is evaluated all the same."""
+        if self._subject.is_half or "fp16" not in self.precisions:
+            return
+        run = replace(self._run, config=self._subject.config, notes=[], stage=Stopwatch())
+        target = run.scratch.folder / "converted.onnx"
+        report = convert_loaded(run, self._subject.loaded, target, [batch.feed for batch in batches])
+        self.conversion = replace(report, source=self._subject.name)
+        if report.verdict == "failed":
+            warn(f"The conversion failed its check, and `optimize` would not write it. {report.failures[0]}")
+        self._half = mend(load(target, run.scratch)).model
+
+    def outputs(self, batch: Batch, name: str) -> dict[str, Outputs]:
+        """The output `name` by precision. fp32 gets the batch as it is, and fp16 gets it padded."""
+        found = {}
+        for precision in self.precisions:
+            feed, cuts = batch.feed, {}
+            if precision == "fp16" and self._run.config.fp16:
+                plan = self._padder.plan(feed, lambda values: self._checker.run(values))
+                feed, cuts = self._padder.apply(plan.steps, feed), plan.cuts
+                self.padded_batches += bool(plan.steps)
+            found[precision] = cut(self._outputs(precision, batch, feed, [name]), cuts)
+        return found
+
+    @cached_property
+    def _checker(self) -> Runner:
+        return self._runner("fp32" if self._full else "fp16")
+
+    def _runner(self, precision: str) -> Runner:
+        if precision not in self._runners:
+            is_half = precision == "fp16"
+            model: ModelProto = self._half if is_half else self._original.flow.model
+            provider = self.backend.provider if is_half else self.backend.reference_provider
+            seeds = noise_seeds(self._original.flow.model)
+            try:
+                runner = Runner(model, provider, self._run.scratch, as_deployed=is_half, seeds=seeds)
+            except RunError as error:
+                raise InputError(f"onnxruntime cannot load the {precision} model: {error}.") from None
+            self._runners[precision] = self.enter_context(runner)
+        return self._runners[precision]
+
+    def _outputs(self, precision: str, batch: Batch, feed: Feed, names: list[str] | None = None) -> Outputs:
+        try:
+            return self._runner(precision).run(feed, names)
+        except RunError as error:
+            raise InputError(f"The {precision} model fails on the batch from {batch.places[0]}: {error}.") from None

@@ -1,0 +1,75 @@
+"""The user's own function as a metric."""
+
+from __future__ import annotations
+
+import pkgutil
+import runpy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from onnx_fp16.errors import InputError
+from onnx_fp16.evaluation.metrics.base import Metric, Needs
+from onnx_fp16.evaluation.reading import Answers, Reading
+from onnx_fp16.export.libraries import explained
+
+Function = Callable[[Any, Any], float]
+
+
+class Custom(Metric):
+    """Calls `function(outputs, labels)` once, with all rows."""
+
+    needs = Needs.NOTHING
+
+    def __init__(self, function: Function, reading: Reading, name: str | None) -> None:
+        super().__init__(reading, name)
+        self.higher_is_better = bool(getattr(function, "higher_is_better", True))
+        self._function = function
+        self._outputs: list[np.ndarray] = []
+        self._labels: list[np.ndarray] = []
+
+    def add(self, answers: Answers, baseline: Answers) -> None:
+        batch = answers.targets.batch
+        self._outputs.append(
+            answers.values.astype(np.float32) if answers.values.dtype == np.float16 else answers.values
+        )
+        if (labels := batch.soft_labels if batch.labels is None else batch.labels) is not None:
+            self._labels.append(labels)
+
+    def value(self) -> float:
+        labels = _joined(self._labels) if self._labels else None
+        if isinstance(labels, np.ndarray) and labels.dtype.kind in "OUS":
+            labels = self._parsed(labels)
+        with explained(f"The metric {self.argument!r} failed"):
+            result = self._function(_joined(self._outputs), labels)
+        try:
+            return float(result)
+        except (TypeError, ValueError):
+            raise InputError(f"The metric {self.argument!r} must return a number, not {result!r:.60}.") from None
+
+    def _parsed(self, labels: np.ndarray) -> np.ndarray:
+        """A table's cells as classes, or else as numbers, or else as they are."""
+        with suppress(InputError):
+            return self.reading.classes.numbers(labels, [""] * len(labels))
+        with suppress(TypeError, ValueError):
+            return labels.astype(float)
+        return labels
+
+
+def import_function(address: str) -> Function:
+    """From `module:function` or `file.py:function`."""
+    source, _, name = address.rpartition(":")
+    with explained(f"The metric {address!r} could not be loaded"):
+        found = runpy.run_path(source).get(name) if source.endswith(".py") else pkgutil.resolve_name(address)
+    if not callable(found):
+        raise InputError(f"{source} has no function {name!r}.")
+    return found
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray | list[np.ndarray]:
+    """One array, or a list of rows if batches differ in length."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    return [row for part in parts for row in part]

@@ -1,0 +1,38 @@
+"""Metrics of the probabilities that a model gives."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_fp16.evaluation.metrics.base import Mean, Needs
+from onnx_fp16.evaluation.padding.fill import IGNORED
+from onnx_fp16.evaluation.reading import Answers, Reading
+
+
+class Divergence(Mean):
+    """KL(target ‖ model) in nats. The target is the soft labels, or else what fp32 gives."""
+
+    higher_is_better = False
+
+    def __init__(self, reading: Reading, argument: str | None) -> None:
+        super().__init__(reading, argument)
+        self.needs = Needs.LABELS if reading.has_soft_labels else Needs.BASELINE
+
+    def figures(self, answers: Answers, baseline: Answers) -> np.ndarray:
+        logs = np.log(answers.targets.soft) if self.reading.has_soft_labels else baseline.log_probabilities
+        target = np.exp(logs)
+        terms = np.where(target == 0, 0, target * (logs - answers.log_probabilities))
+        return terms.sum(axis=1)[target.any(axis=1)]
+
+
+class Perplexity(Mean):
+    higher_is_better = False
+
+    def figures(self, answers: Answers, baseline: Answers) -> np.ndarray:
+        labels = answers.targets.classes
+        (known,) = np.nonzero(labels != IGNORED)
+        return -answers.log_probabilities[known, labels[known]]
+
+    def value(self) -> float | None:
+        loss = super().value()
+        return None if loss is None else float(np.exp(loss))

@@ -1,0 +1,136 @@
+"""Pads one model's batches, and runs the model to show that this changes nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onnx_fp16.errors import InputError, warn
+from onnx_fp16.evaluation.interface import Interface
+from onnx_fp16.evaluation.padding.axes import Axis, Place, Wanted, sequence_axes
+from onnx_fp16.evaluation.padding.fill import Cuts, Fill, cut, extended, fills, growth
+from onnx_fp16.runtime.compare.error import difference
+from onnx_fp16.runtime.compare.padding import Padding
+from onnx_fp16.runtime.session import Feed, Outputs, RunError
+
+Run = Callable[[Feed], Outputs]
+
+MULTIPLE = 8
+# Longer rows are summed in another order, which shows in the last bits.
+_TOLERANCE, _HALF_TOLERANCE, _FLOOR = 1e-4, 4e-3, 1e-5
+
+
+@dataclass(frozen=True)
+class Step:
+    axis: Axis
+    extra: int
+    fill: Fill
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[Step]
+    cuts: Cuts
+
+
+@dataclass(frozen=True)
+class _Proof:
+    """The model ignores what the padding holds, and these output axes grow with it, one for one."""
+
+    fill: Fill
+    growing: frozenset[tuple[str, int]]
+    longest: int
+    """A longer batch is checked again, since it may pass the model's last position."""
+
+
+class _Harmful(Exception):
+    pass
+
+
+class Padder:
+    """Remembers what it has shown, so that most batches cost no run."""
+
+    def __init__(self, interface: Interface, is_half: bool) -> None:
+        self.interface = interface
+        self._tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
+        self._masked = Padding(interface.declarations)
+        self._proofs: dict[tuple[Place, ...], _Proof] = {}
+        self._refused: set[tuple[tuple[Place, ...], int | None]] = set()
+        """With the length that the model does not take, or None if padding changes its outputs."""
+
+    def plan(self, feed: Feed, run: Run, wanted: Wanted | None = None, multiple: int = MULTIPLE) -> Plan:
+        """An axis that fails the check is left as it is, or is an error if it was asked for."""
+        extras = {
+            axis: extra
+            for axis in sequence_axes(self.interface, feed, wanted)
+            if (extra := -axis.size % multiple)
+            and (wanted is not None or not self._refused & {(axis.places, None), (axis.places, axis.size + extra)})
+        }
+        if all(self._is_proven(axis, extra) for axis, extra in extras.items()):
+            cuts: Counter[tuple[str, int]] = Counter()
+            for axis, extra in extras.items():
+                cuts.update(dict.fromkeys(self._proofs[axis.places].growing, extra))
+            return Plan([Step(axis, extra, self._proofs[axis.places].fill) for axis, extra in extras.items()], cuts)
+        try:
+            expected = run(feed)
+        except RunError as error:
+            raise InputError(f"The model does not run on this feed: {error}.") from None
+        plan = Plan([], {})
+        for axis, extra in extras.items():
+            try:
+                plan = self._with(plan, axis, extra, feed, expected, run)
+            except (_Harmful, RunError) as error:
+                cause = f"it changes {error}" if isinstance(error, _Harmful) else f"the model fails on it: {error}"
+                if wanted is not None:
+                    raise InputError(f"Cannot pad {axis} to {axis.size + extra}: {cause}.") from None
+                self._refused.add((axis.places, None if isinstance(error, _Harmful) else axis.size + extra))
+                warn(f"Not padding {axis} to {axis.size + extra}: {cause}.")
+        return plan
+
+    def apply(self, steps: list[Step], feed: Feed) -> Feed:
+        for step in steps:
+            feed = extended(feed, step.axis, step.extra, step.fill, self.interface)
+        return feed
+
+    def _is_proven(self, axis: Axis, extra: int) -> bool:
+        return axis.places in self._proofs and axis.size + extra <= self._proofs[axis.places].longest
+
+    def _with(self, plan: Plan, axis: Axis, extra: int, feed: Feed, expected: Outputs, run: Run) -> Plan:
+        """The plan with one more axis, under the first fill that leaves the outputs as they were."""
+        harms = []
+        for fill in fills(axis, self.interface):
+            steps = [*plan.steps, Step(axis, extra, fill)]
+            try:
+                cuts = self._compare(feed, expected, run(self.apply(steps, feed)))
+            except _Harmful as harm:
+                harms.append(harm)
+                continue
+            self._prove(steps[-1], Counter(cuts) - Counter(plan.cuts), feed, expected, run)
+            return Plan(steps, cuts)
+        raise harms[0]
+
+    def _prove(self, step: Step, grown: Cuts, feed: Feed, expected: Outputs, run: Run) -> None:
+        """Zeros can be harmless by luck, as under a maximum. Without a proof, every batch is checked."""
+        if any(amount != step.extra for amount in grown.values()):
+            return
+        proof = _Proof(step.fill, frozenset(grown), step.axis.size + step.extra)
+        known = self._proofs.get(step.axis.places)
+        if known and (known.fill, known.growing) == (proof.fill, proof.growing):
+            self._proofs[step.axis.places] = max(known, proof, key=lambda each: each.longest)
+            return
+        other = step.extra + 3  # Another amount shows an output that grows by a stride.
+        try:
+            noisy = run(extended(feed, step.axis, other, step.fill, self.interface, noisy=True))
+            if self._compare(feed, expected, noisy) == dict.fromkeys(grown, other):
+                self._proofs[step.axis.places] = proof
+        except (_Harmful, RunError):
+            return
+
+    def _compare(self, feed: Feed, expected: Outputs, padded: Outputs) -> Cuts:
+        cuts = growth(expected, padded)
+        for name, value in cut(padded, cuts).items():
+            found = difference(expected[name], value, _FLOOR, self._masked.counted(name, expected[name], feed))
+            if found.relative_l2 > self._tolerance:
+                raise _Harmful(f"the output {name!r} ({found.cause})")
+        return cuts

@@ -1,0 +1,53 @@
+"""What an evaluation found. Field names are the keys of the JSON report."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from onnx_fp16.report import Report
+from onnx_fp16.report.data import SCHEMA_VERSION, dump, strict
+
+PRECISIONS = ("fp32", "fp16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """The result of `evaluate`. docs/evaluation.md explains each field."""
+
+    source: str
+    method: str | None
+    """Where fp16 ran. None if only fp32 did."""
+    rows: int
+    output: str
+    metrics: dict[str, dict[str, Any]]
+    """For each: `fp32`, `fp16`, `difference` and `higher_is_better`. What was not measured is None."""
+    changed_count: int | None = None
+    changed: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    non_finite_rows: dict[str, int] = field(default_factory=dict)
+    padded_batches: int = 0
+    max_drop: float | None = None
+    failures: list[str] = field(default_factory=list)
+    conversion: Report | None = field(default=None, repr=False)
+    runtime: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> str | None:
+        """Against `max_drop`, if one was given."""
+        return None if self.max_drop is None else "failed" if self.failures else "passed"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain data that strict JSON can hold."""
+        conversion = self.conversion.to_dict() if self.conversion else None
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "verdict": self.verdict,
+            **strict(asdict(self)),
+            "conversion": conversion,
+        }
+
+    def to_json(self) -> str:
+        return dump(self.to_dict())

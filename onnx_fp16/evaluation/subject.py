@@ -1,0 +1,113 @@
+"""The graph that a MODEL argument means, with the tokenizer and class names that belong to it."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.errors import InputError
+from onnx_fp16.evaluation.interface import Interface
+from onnx_fp16.export.libraries import explained, quietly
+from onnx_fp16.export.preprocessing import Modality, Preprocessor
+from onnx_fp16.export.source import ModelFolder
+from onnx_fp16.export.work_list import work_list
+from onnx_fp16.graph.mend import mend
+from onnx_fp16.pipeline import is_folder_source
+from onnx_fp16.pipeline.run import Run
+from onnx_fp16.precision.census import weight_shares
+from onnx_fp16.precision.flow import Flow
+from onnx_fp16.storage import hub
+from onnx_fp16.storage.reader import Loaded, load
+
+_USUAL_GRAPHS = ("model.onnx", "model_fp16.onnx")
+_COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm")
+
+
+@dataclass
+class Subject:
+    name: str
+    loaded: Loaded
+    config: OptimizationConfig
+    """The run's, with what an export presets."""
+    home: ModelFolder | None = None
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(mend(self.loaded).model)
+
+    @cached_property
+    def interface(self) -> Interface:
+        return Interface(self.flow)
+
+    @cached_property
+    def is_half(self) -> bool:
+        return weight_shares(self.flow)[0] > 0
+
+    @cached_property
+    def folders(self) -> list[ModelFolder]:
+        """Where its other files may be: a graph often lies in a subfolder called `onnx`."""
+        if self.home or not self.loaded.path:
+            return [self.home] if self.home else []
+        beside = Path(os.path.abspath(self.loaded.path)).parent  # noqa: PTH100  # A hub file is a link into a store.
+        if self.name.startswith(hub.PREFIX):
+            _fetch_companions(self.name)
+        return [ModelFolder(path, str(path)) for path in (beside, beside.parent)]
+
+    def preprocessor(self, modality: Modality) -> Preprocessor | None:
+        found = (Preprocessor(folder, trust_remote_code=self.config.trust_remote_code) for folder in self.folders)
+        return next((preprocessor for preprocessor in found if preprocessor.has_files(modality)), None)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Its `config.json`, or nothing."""
+        return next((found for folder in self.folders if (found := folder.config)), {})
+
+    @cached_property
+    def class_names(self) -> dict[int, str]:
+        names = self.settings.get("id2label")
+        pairs = names.items() if isinstance(names, dict) else ()
+        return {int(number): str(name) for number, name in pairs if number.isdecimal()}
+
+
+def open_subject(model: Any, run: Run) -> Subject:
+    if not is_folder_source(model):
+        loaded = load(model, run.scratch)
+        return Subject(loaded.name, loaded, run.config)
+    folder = ModelFolder.open(os.fspath(model))
+    if not folder.has_checkpoint:
+        path = _graph_in(folder)
+        name = f"{folder.name.rstrip('/')}/{path.relative_to(folder.path).as_posix()}"
+        return Subject(name, load(path, run.scratch), run.config, folder)
+    target = run.scratch.folder / f"export-{len(list(run.scratch.folder.glob('export-*')))}"
+    target.mkdir()
+    jobs = work_list(folder, run.config, None, target)
+    if len(jobs) > 1:
+        raise InputError(
+            f"{folder.name} exports to {len(jobs)} graphs, and one is evaluated at a time. "
+            "Export it with `onnx-fp16 optimize --no-fp16`, then name one of the files."
+        )
+    return Subject(folder.name, load(jobs[0].path, run.scratch), jobs[0].config, folder)
+
+
+def _graph_in(folder: ModelFolder) -> Path:
+    found = [path for home in (folder.path, folder.path / "onnx") for path in sorted(home.glob("[!.]*.onnx"))]
+    found = found or folder.graphs()
+    usual = [path for name in _USUAL_GRAPHS for path in found if path.name == name]
+    if len(found) > 1 and (not usual or len({path.parent for path in found} - {folder.path}) > 1):
+        names = ", ".join(path.relative_to(folder.path).as_posix() for path in found[:6])
+        raise InputError(f"{folder.name} holds several graphs ({names}). Name the file to evaluate.")
+    return (usual or found)[0]
+
+
+def _fetch_companions(address: str) -> None:
+    from huggingface_hub import snapshot_download
+
+    owner, repository, path = address.removeprefix(hub.PREFIX).split("/", 2)
+    above = posixpath.dirname(posixpath.dirname(path))
+    with explained(f"The files beside {address} could not be fetched"), quietly():
+        snapshot_download(f"{owner}/{repository}", allow_patterns=[posixpath.join(above, p) for p in _COMPANIONS])

@@ -1,0 +1,68 @@
+"""An evaluation as a summary that fits one screen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from onnx_fp16.evaluation.result import PRECISIONS, Evaluation
+from onnx_fp16.report.text import headline, printable, share_text
+
+_CHANGES, _EXCERPT, _LABEL, _FIGURE = 10, 60, 13, 12
+
+
+def summary(result: Evaluation) -> str:
+    device = "simulated on the CPU" if result.method == "simulated" else f"ran on the {result.method} provider"
+    where = f"fp16 {device}" if result.method else "fp32 alone"
+    verdict = f"{result.verdict.upper()}: " if result.verdict else ""
+    lines = [
+        f"{verdict}{result.rows:,} row{'s' * (result.rows != 1)}; {where}",
+        *result.failures,
+        "",
+        *_table(result),
+        "",
+    ]
+    for label, texts in _rows(result):
+        lines += [f"{label if not at else '':<{_LABEL}}{text}" for at, text in enumerate(texts)]
+    return "\n".join(map(printable, lines))
+
+
+def _table(result: Evaluation) -> Iterator[str]:
+    columns = [precision for precision in PRECISIONS if precision in result.non_finite_rows]
+    columns += ["difference"] * (len(columns) > 1)
+    width = max(_LABEL, *map(len, result.metrics))
+    yield " " * width + "".join(f"{column:>{_FIGURE}}" for column in columns)
+    for name, score in result.metrics.items():
+        yield f"{name:<{width}}" + "".join(f"{_figure(score[c], c == 'difference'):>{_FIGURE}}" for c in columns)
+
+
+def _figure(value: float | None, signed: bool) -> str:
+    if value is None or not math.isfinite(value):
+        return "-" if value is None else "not finite"
+    style = ".4f" if not value or 1e-3 <= abs(value) < 1e5 else ".1e"
+    return format(value or 0.0, "+" * bool(signed and value) + style)
+
+
+def _rows(result: Evaluation) -> Iterator[tuple[str, list[str]]]:
+    yield "Model", [f"{result.source}, output {result.output!r}"]
+    if report := result.conversion:
+        yield "Conversion", [f"{headline(report)}; {share_text(report.fp16_weight_share)} of weights in fp16"]
+    yield "Not finite", [f"{count:,} rows in {name}" for name, count in result.non_finite_rows.items() if count]
+    if result.changed_count is not None:
+        listed = [_change(change) for change in result.changed[:_CHANGES]]
+        more = ["... --report and --predictions list more"] * (result.changed_count > _CHANGES)
+        yield "Changed", [f"{result.changed_count:,} of {result.rows:,} rows", *listed, *more]
+    if result.padded_batches:
+        yield "Padded", [f"{result.padded_batches:,} batch{'es' * (result.padded_batches > 1)}, to multiples of 8"]
+    yield "Notes", result.notes
+    yield "Warnings", result.warnings
+
+
+def _change(change: dict[str, Any]) -> str:
+    before, after = ("not finite" if change[name] is None else change[name] for name in PRECISIONS)
+    token = f", token {change['token']}" if "token" in change else ""
+    label = f" (label {change['label']})" if change.get("label") is not None else ""
+    text = change.get("text", "")
+    excerpt = text[:_EXCERPT] + "..." * (len(text) > _EXCERPT)
+    return f"{change['place']}{token}: {before} -> {after}{label}  {excerpt}".rstrip()
