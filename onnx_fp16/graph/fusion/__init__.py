@@ -46,6 +46,7 @@ FUSIONS = (
     Fusion("Attention", 2, attention.ROOTS, attention.packed_attention),
     Fusion("MultiHeadAttention", 2, attention.ROOTS, attention.multi_head_attention),
 )
+"""In the order in which they are applied. The later one comes, the sooner it is dropped when verification fails."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,22 @@ class Fused:
 
 def fuse(context: Context, level: int, has_cuda: bool, skip: Collection[str] = ()) -> Fused:
     """Edit the context's model with the fusions up to `level`, apart from the kinds in `skip`."""
-    fused, opset = Fused(), walk.opset(context.model)
+    model, opset = context.model, walk.opset(context.model)
     wanted = [fusion for fusion in FUSIONS if fusion.level <= level and fusion.kind not in skip and fusion.fits(opset)]
-    has_softmax = any(node.op_type == "Softmax" for node in walk.nodes(context.model.graph))
-    if has_softmax and any(fusion.roots == attention.ROOTS for fusion in wanted):
+    attentions = [fusion for fusion in wanted if fusion.roots == attention.ROOTS]
+    if attentions and any(node.op_type in attention.ROOTS for node in walk.nodes(model.graph)):
+        before = edit.copy(model)
         simplify_sizes(context)
-    view = View(context)
-    for fusion in wanted:
+        fused = _apply(context, wanted, has_cuda)
+        if any(fusion.kind in fused.counts for fusion in attentions):
+            return fused
+        model.CopyFrom(before)  # Every change must belong to a kind that can be skipped.
+    return _apply(context, [fusion for fusion in wanted if fusion not in attentions], has_cuda)
+
+
+def _apply(context: Context, fusions: list[Fusion], has_cuda: bool) -> Fused:
+    fused, view = Fused(), View(context)
+    for fusion in fusions:
         if fusion.needs_cuda and not has_cuda:
             trial = View(replace(context, model=edit.copy(context.model)))
             if trial.sweep(fusion.roots, fusion.pattern):

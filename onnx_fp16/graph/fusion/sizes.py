@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import zip_longest
@@ -21,6 +22,9 @@ from onnx_fp16.graph import types, walk
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.shapes import declared_shape
 from onnx_fp16.graph.stored import stored_tensors
+
+_UNKNOWN = (*types.INFERENCE_ERRORS, onnx.defs.SchemaError, LookupError)
+"""Raised where an input is unknown, or where the node is for the runtime to complain of."""
 
 _MAX_RANK = 8
 _TO_THE_END = 2**31 - 1
@@ -73,16 +77,14 @@ class Sizes:
         for node in graph.node:
             for inner in walk.subgraphs(node):
                 self._graph(inner)
-            try:
-                shapes = self._shapes(node)
+            with suppress(*_UNKNOWN):
+                for name, shape in zip(node.output, self._shapes(node), strict=False):
+                    if name and shape is not None:
+                        self._note(name, shape)
+            with suppress(*_UNKNOWN):
                 content = self._content(node) if self._context.may_change(node) else None
-            except (*types.INFERENCE_ERRORS, onnx.defs.SchemaError, LookupError):
-                continue  # An input is unknown, or the node is for the runtime to complain of.
-            for name, shape in zip(node.output, shapes, strict=False):
-                if name and shape is not None:
-                    self._note(name, shape)
-            if content is not None and (array := np.asarray(content, object)).ndim <= 1:
-                self.contents[node.output[0]] = array
+                if content is not None and (array := np.asarray(content, object)).ndim <= 1:
+                    self.contents[node.output[0]] = array
 
     def _note(self, value: str, shape: Iterable[Dim | str | None]) -> None:
         dims: list[Dim] = []
@@ -126,7 +128,7 @@ class Sizes:
             start, limit, step = (self.contents.get(name, np.array(None)).item() for name in inputs)
             length = limit if start == 0 else self._differences.get((limit, start))
             if step == 1 and isinstance(length, Size):
-                return [(length,)]
+                return [(Size(length.name),)] if start else [(length,)]  # The sum may be from another scope.
         if op == "Slice" and len(inputs) > 3 and inputs[3] in self.contents:
             return [self._sliced(node)]
         if node.domain == "com.microsoft":
@@ -164,8 +166,8 @@ class Sizes:
         return [first] if node.op_type in _LIKE_FIRST_INPUT else []
 
     def _elementwise(self, node: NodeProto) -> Dims:
-        shape = reduce(self._broadcast, (self.shapes[name] for name in node.input))
         scores = next((self.shapes[name] for name in node.input if name in self._scores), None)
+        shape = reduce(self._broadcast, (self.shapes[name] for name in node.input if name in self.shapes or not scores))
         if scores is None or len(shape) != len(scores):
             return shape
         self._scores.add(node.output[0])  # A mask fits its scores, however its sizes were computed.
@@ -226,10 +228,7 @@ class Sizes:
         if op == "Shape" and node.input[0] in self.shapes:
             return self.shapes[node.input[0]][walk.attribute(node, "start") : walk.attribute(node, "end")]
         if op == "Concat" and self._types.get(node.output[0]) == "tensor(int64)":
-            lengths = [self.shapes.get(name, ()) for name in node.input]
-            if all(len(shape) == 1 and isinstance(shape[0], int) and shape[0] <= _MAX_RANK for shape in lengths):
-                parts = zip(node.input, lengths, strict=True)
-                return np.concatenate([self.contents.get(name, np.full(shape, None)) for name, shape in parts])  # type: ignore[arg-type]
+            return [size for name in node.input for size in self._elements(name)]
         if not node.input or not all(name in self.contents for name in node.input):
             return None
         first, *rest = given = [self.contents[name] for name in node.input]
@@ -251,6 +250,12 @@ class Sizes:
         if op == "Equal" and fixed and (rest[0] < 0).all():  # How exporters look for a -1 among sizes.
             return first == rest[0]
         return np.where(first.astype(bool), *rest) if op == "Where" else None
+
+    def _elements(self, vector: str) -> list[Dim | None]:
+        (length,) = self.shapes[vector]
+        if not isinstance(length, int) or length > _MAX_RANK:
+            raise LookupError(vector)
+        return list(self.contents.get(vector, [None] * length))
 
     def _rank(self, node: NodeProto) -> int | None:
         shape = self._shapes(node)[0]

@@ -156,3 +156,8 @@ def test_query_with_no_key_gives_zeros_in_fp16_too(convert):
     assert (report.verdict, len(nodes(model, "Attention")), report.fp16_flop_share) == ("passed", 1, 1)
     with simulated_session(model) as session:
         np.testing.assert_array_equal(session.run(None, padded_feed())[0][3], 0)
+
+
+def test_mask_of_unknown_shape_is_expanded_to_fit():
+    model = graph(ATTENTION.replace("Unsqueeze(mask, middle)", "Unsqueeze(mask, axes)"), MASKED + ", int64[2] axes")
+    assert fused(model, padded_feed() | {"axes": np.array([1, 2])}).counts == {"Attention": 1}
