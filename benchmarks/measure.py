@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import signal
 import statistics
@@ -22,6 +23,8 @@ ONNX_FP16 = (sys.executable, "-m", "onnx_fp16")
 Command = Sequence[str | Path]
 
 _SAMPLE_SECONDS = 0.02
+_SAMPLES_A_SEARCH = 5
+"""Finding the children reads the whole process table, which would slow the command down."""
 _MOST_RUNS, _REPEAT_SECONDS = 5, 4.0
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -88,10 +91,12 @@ class _Watch(threading.Thread):
         self.peak = 0
 
     def run(self) -> None:
+        samples, children = itertools.count(), []
         while not self._finished.wait(_SAMPLE_SECONDS) and time.perf_counter() < self._deadline:
             with suppress(psutil.Error):  # One of them has just ended.
-                family = [self._leader, *self._leader.children(recursive=True)]
-                self.peak = max(self.peak, sum(member.memory_info().rss for member in family))
+                if next(samples) % _SAMPLES_A_SEARCH == 0:
+                    children = self._leader.children(recursive=True)
+                self.peak = max(self.peak, sum(member.memory_info().rss for member in (self._leader, *children)))
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._leader.pid, signal.SIGKILL)
 

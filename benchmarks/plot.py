@@ -29,7 +29,7 @@ def draw(results: Results, path: Path) -> None:
         error.axvline(OptimizationConfig().tolerance, color="black", linestyle=":", linewidth=0.8)
         for at, row in enumerate(rows):
             found = row.quality.error if row.quality else None
-            length = min(max(found or 0, _SMALLEST_ERROR), 1)
+            length = 1 if row.quality and found is None else min(max(found or 0, _SMALLEST_ERROR), 1)
             _bar(error, at, row, length, figure_text(found) if row.quality else row.outcome)
             if row.cost:
                 _bar(time, at, row, row.cost.seconds, seconds_text(row.cost.seconds))
@@ -48,4 +48,5 @@ def draw(results: Results, path: Path) -> None:
 def _bar(axes: Axes, at: int, row: Row, length: float, text: str) -> None:
     passed = row.quality and row.quality.passed
     colour = _FAILED if not passed else _OURS if TOOLS[row.tool].is_ours else _OTHER
-    axes.bar_label(axes.barh(at, length, color=colour), [text], padding=3, fontsize=8)
+    backing = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # The tolerance's line runs behind.
+    axes.bar_label(axes.barh(at, length, color=colour), [text], padding=3, fontsize=8, bbox=backing)

@@ -32,7 +32,9 @@ def paragraphs(results: Results, plot: str) -> Iterator[str]:
         yield table(_HEADER, map(cells, rows))
         yield "\n".join(f"- {TOOLS[row.tool].label}: {quoted(row.cause)}" for row in rows if row.cause)
     if ratios := table(("model", "measure", "measured", "aim", "met"), _ratios(results)):
-        yield from ("### Ratios", ratios)
+        yield "### Ratios"
+        yield "The aims are set for `bert_base`, and those against AutoCast for `flan_t5_small_encoder` too."
+        yield ratios
     yield "### Where onnx-fp16 loses"
     yield "Each measure on which another tool, with a model that passes, beats the default `optimize`."
     yield table(("model", "measure", "onnx-fp16", "best other", "by"), _losses(results)) or "None in this run."
