@@ -23,8 +23,9 @@ Item = Path | Example | dict[str, Any]
 
 def python_batches(data: Iterable[Any], subject: Subject, options: Options) -> Iterator[Batch]:
     interface, size = subject.interface, subject.interface.fixed_rows or options.batch_size
-    items = ((f"item {at}", _understood(item, f"item {at}", interface, options)) for at, item in enumerate(data))
-    alike: Iterator[tuple[str, Any]]
+    items: Iterator[tuple[str, Any]] = (
+        (f"item {at}", _understood(item, f"item {at}", interface, options)) for at, item in enumerate(data)
+    )
     for (kind, *_), alike in groupby(items, lambda named: _kind(named[1], interface)):
         if kind == "text":
             yield from text_batches((example for _, example in alike), subject, size)

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from onnx_fp16.errors import InputError
-from onnx_fp16.evaluation.data.arrays import split
 from onnx_fp16.evaluation.data.batch import Batch, chunks
 from onnx_fp16.evaluation.data.columns import Example
-from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.export.samples import decoding
-from onnx_fp16.runtime.session import Feed
-from onnx_fp16.runtime.synthetic.roles import Role
+from onnx_fp16.export.graph_file import GraphFile
+from onnx_fp16.export.samples.feeds import whole_feed
 
 
 def text_batches(examples: Iterable[Example], subject: Subject, size: int) -> Iterator[Batch]:
@@ -32,37 +28,25 @@ def text_batches(examples: Iterable[Example], subject: Subject, size: int) -> It
         preprocessor.max_tokens = length
     if "attention_mask" not in interface.inputs and "input_ids" not in interface.pad_ids:
         size = 1  # The model would read a shorter row's padding as text.
+    assert subject.loaded.path
+    graph = GraphFile(subject.loaded.path)
     for chunk in chunks(examples, interface.fixed_rows or size):
-        tokens = preprocessor.texts([example.text for example in chunk], padding_side="right")
+        texts = [example.text for example in chunk]
+        spare = texts[-1:] * ((interface.fixed_rows or 0) - len(texts))
+        tokens = preprocessor.texts(texts + spare, padding_side="right")
         if isinstance(length, int):
             fills = {"input_ids": preprocessor.tokenizer.pad_token_id}
             tokens = {
                 name: np.pad(values, ((0, 0), (0, length - values.shape[1])), constant_values=fills.get(name, 0))
                 for name, values in tokens.items()
             }
-        values = _whole_feed(tokens, interface)
-        if chunk[0].label is not None:
-            values["labels"] = np.array([example.label for example in chunk], object)
-        if chunk[0].soft_label is not None:
-            values["soft_labels"] = _soft_labels(chunk)
-        (batch,) = split(values, interface, len(chunk), [example.place for example in chunk])
-        yield replace(
-            batch, texts=[each.text if isinstance(each.text, str) else " | ".join(each.text) for each in chunk]
+        yield Batch(
+            whole_feed(graph, tokens),
+            [example.place for example in chunk],
+            None if chunk[0].label is None else np.array([example.label for example in chunk], object),
+            None if chunk[0].soft_label is None else _soft_labels(chunk),
+            [text if isinstance(text, str) else " | ".join(text) for text in texts],
         )
-
-
-def _whole_feed(tokens: Feed, interface: Interface) -> Feed:
-    ids = tokens["input_ids"]
-    values = {
-        "token_type_ids": np.zeros_like(ids),
-        "position_ids": decoding.positions(tokens["attention_mask"]),
-        decoding.SWITCH: np.array([False]),
-        **tokens,
-    }
-    for name, spec in interface.inputs.items():
-        if spec.role is Role.CACHE:
-            values[name] = np.zeros([len(ids), *(size if isinstance(size, int) else 0 for size in spec.shape[1:])])
-    return {name: value for name, value in values.items() if name in interface.feedable}
 
 
 def _soft_labels(chunk: list[Example]) -> np.ndarray:

@@ -24,6 +24,7 @@ from onnx_fp16.graph.types import HALF
 from onnx_fp16.pipeline.run import checked_config, start_run
 from onnx_fp16.precision.flow import Flow
 from onnx_fp16.runtime.runner import Runner
+from onnx_fp16.storage import hub
 from onnx_fp16.storage.reader import ModelSource, load
 
 
@@ -70,8 +71,8 @@ def _identity(model: ModelSource) -> Hashable:
     with suppress(OSError, TypeError, ValueError, EncodeError):  # Loading says what is wrong, if anything is.
         if isinstance(model, ModelProto):
             return hashlib.sha256(model.SerializeToString()).digest()
-        if str(model).startswith("hf://"):
-            return model
+        if str(model).startswith(hub.PREFIX):
+            return str(model)
         found = Path(model).stat()
         return Path(model).resolve(), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
     return object()

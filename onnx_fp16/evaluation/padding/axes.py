@@ -51,7 +51,7 @@ def _dynamic_axes(interface: Interface, feed: Feed) -> list[Axis]:
     """Exporters often name one length differently in each input, so an equal position joins axes too."""
     groups: list[tuple[int, set[object], list[Place]]] = []
     for name, spec in interface.inputs.items():
-        for index, declared in enumerate(spec.shape[: np.ndim(feed.get(name))]):
+        for index, declared in enumerate(spec.shape[: np.ndim(feed.get(name, 0))]):
             if isinstance(declared, int) or index == interface.batch_axis(spec) or _is_class_axis(spec, index):
                 continue
             size = feed[name].shape[index]

@@ -1,0 +1,61 @@
+import json
+
+import numpy as np
+import pytest
+
+from onnx_fp16 import InputError
+from onnx_fp16.evaluation import evaluate
+from tests.evaluation.models import FP32
+from tests.kit import parse, save
+
+Image = pytest.importorskip("PIL.Image", reason="needs the export extra")
+
+
+def colour_model(folder, shape="N,3,4,4", axes=(2, 3), names=None):
+    """Its three classes are the strongest channel."""
+    folder.mkdir()
+    if names:
+        (folder / "config.json").write_text(json.dumps({"id2label": dict(enumerate(names))}))
+    text = f"(float[{shape}] pixel_values) => (float[N,3] y) {{ y = ReduceMean<axes={list(axes)}, keepdims=0>(pixel_values) }}"
+    return save(parse(text), folder / "model.onnx")
+
+
+def pictures(folder, names):
+    """Of each colour two, and a red one among the blue."""
+    for name, colours in zip(names, (["red"] * 2, ["lime"] * 2, ["blue", "blue", "red"]), strict=True):
+        (folder / name).mkdir(parents=True)
+        (folder / name / "._0.png").write_text("what macOS leaves")
+        for number, colour in enumerate(colours):
+            Image.new("RGB", (6 + number, 9), colour).save(folder / name / f"{number}.PNG")
+    return folder
+
+
+@pytest.mark.parametrize("layout", [("N,3,4,4", (2, 3)), ("N,4,4,3", (1, 2)), ("N,3,H,W", (2, 3))])
+def test_folders_are_matched_with_class_names(tmp_path, layout):
+    model = colour_model(tmp_path / "model", *layout, names=["red", "leaf green, lime", "blue"])
+    result = evaluate(model, pictures(tmp_path / "data", ["Red", "leaf_green", "blue"]), FP32)
+    assert result.metrics["accuracy"]["fp32"] == 6 / 7
+    assert "only resized" in result.warnings[0]
+
+
+def test_without_names_folders_count_alphabetically_and_it_is_said(tmp_path):
+    result = evaluate(colour_model(tmp_path / "model"), pictures(tmp_path / "data", "abc"), FP32)
+    assert result.metrics["accuracy"]["fp32"] == 6 / 7
+    assert "alphabetical" in result.warnings[-1]
+
+
+def test_the_models_own_preprocessor_is_used(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model, size = colour_model(tmp_path / "model"), {"height": 4, "width": 4}
+    transformers.ViTImageProcessorPil(size=size, image_mean=[0.5] * 3, image_std=[0.1] * 3).save_pretrained(
+        model.parent
+    )
+    result = evaluate(model, pictures(tmp_path / "data", "012"), FP32, metrics={"least": lambda y, _: np.min(y)})
+    assert (result.metrics["least"]["fp32"], result.warnings) == (pytest.approx(-5), [])
+
+
+def test_a_broken_image_is_named(tmp_path):
+    data = pictures(tmp_path / "data", "012")
+    (data / "1" / "cut.jpg").write_bytes(b"\xff\xd8")
+    with pytest.raises(InputError, match=r"cut\.jpg"):
+        evaluate(colour_model(tmp_path / "model"), data, FP32)
