@@ -15,7 +15,6 @@ from onnx_fp16.evaluation.padding.fill import cut
 from onnx_fp16.evaluation.padding.padder import Padder
 from onnx_fp16.evaluation.subject import Subject
 from onnx_fp16.graph.mend import mend
-from onnx_fp16.graph.types import HALF
 from onnx_fp16.pipeline.convert import convert_loaded
 from onnx_fp16.pipeline.run import Run
 from onnx_fp16.progress import Stopwatch
@@ -45,7 +44,7 @@ class Contenders(ExitStack):
         self._runners: dict[str, Runner] = {}
         # Padding is checked on the fp32 model if there is one, where any change stands out from rounding.
         self._original = self._full or subject
-        self._padder = Padder(self._original.interface, HALF in self._original.flow.types.values())
+        self._padder = Padder(self._original.flow)
 
     def preview(self, batch: Batch) -> Outputs:
         """The outputs of the model as it was given, before any conversion."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, VerificationError
@@ -108,7 +108,7 @@ def evaluate(
             seconds=run.stage.seconds,
         )
     if result.failures:
-        raise VerificationError(cast(Any, result))
+        raise VerificationError(result)
     return result
 
 

@@ -16,7 +16,7 @@ def colour_model(folder, shape="N,3,4,4", axes=(2, 3), names=None):
     folder.mkdir()
     if names:
         (folder / "config.json").write_text(json.dumps({"id2label": dict(enumerate(names))}))
-    text = f"(float[{shape}] pixel_values) => (float[N,3] y) {{ y = ReduceMean<axes={list(axes)}, keepdims=0>(pixel_values) }}"
+    text = f"(float[{shape}] image) => (float[N,3] y) {{ y = ReduceMean<axes={list(axes)}, keepdims=0>(image) }}"
     return save(parse(text), folder / "model.onnx")
 
 

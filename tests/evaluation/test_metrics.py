@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from onnx_fp16 import InputError
+from onnx_fp16 import InputError, VerificationError
 from onnx_fp16.evaluation import evaluate
 from onnx_fp16.testing import simulated_session
 from tests.evaluation.models import FP32, UNCHECKED, classifier, labelled, log_softmax, overflowing, tokens
-from tests.kit import matrix, normal, parse, save
+from tests.kit import matrix, normal, parse
 
 DATA, LOGITS = labelled()
 LABELS = DATA["labels"]
@@ -81,7 +81,7 @@ def test_perplexity_is_of_the_next_real_token(with_labels):
     assert found["perplexity"] == pytest.approx(np.exp(-np.mean(logs)))
 
 
-def test_cosine_and_neighbours_match_a_direct_count(convert, tmp_path):
+def test_cosine_and_neighbours_match_a_direct_count(convert):
     # Beside so large an offset, fp16 keeps only a few bits of each embedding.
     model = parse(
         "(float[N,16] x) => (float[N,16] embedding) { h = MatMul(x, w) g = Add(h, c) embedding = Sub(g, d) }",
@@ -90,7 +90,8 @@ def test_cosine_and_neighbours_match_a_direct_count(convert, tmp_path):
         d=np.full(16, 1024, np.float32),
     )
     half, x = convert(model, verify=False)[0], normal(60, 16)
-    pair = x @ matrix(16, 16), simulated_session(save(half, tmp_path / "half.onnx")).run(None, {"x": x})[0]
+    with simulated_session(half) as session:
+        pair = x @ matrix(16, 16), session.run(None, {"x": x})[0]
     units = [values / np.linalg.norm(values, axis=1, keepdims=True) for values in pair]
     nearest = [np.argsort(-unit @ unit.T)[:, 1:6] for unit in units]
     overlap = np.mean([len(set(a) & set(b)) / 5 for a, b in zip(*nearest, strict=True)])
@@ -127,7 +128,7 @@ def test_a_function_may_say_that_lower_is_better():
 
     assert evaluate(overflowing(), DATA, UNCHECKED, metrics={"nan": invalid}, max_drop=0).verdict == "passed"
     invalid.higher_is_better = False
-    with pytest.raises(Exception, match="nan is worse"):
+    with pytest.raises(VerificationError, match="nan is worse"):
         evaluate(overflowing(), DATA, UNCHECKED, metrics={"nan": invalid}, max_drop=0)
 
 

@@ -53,8 +53,7 @@ def pad_batch(
         runner = cache(lambda: sessions.enter_context(Runner(mended(), "cpu", run.scratch)))
         known = _remembered(_identity(model))
         if not known:
-            flow = Flow(mended())
-            known.append(Padder(Interface(flow), HALF in flow.types.values()))
+            known.append(Padder(Flow(mended())))
         padder = known[0]
         plan = padder.plan(padder.interface.feed(feed), lambda values: runner().run(values), axes, multiple)
     return padder.apply(plan.steps, dict(feed)), partial(_unpad, list(padder.interface.outputs), plan.cuts)

@@ -10,6 +10,9 @@ from onnx_fp16.errors import InputError, warn
 from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.evaluation.padding.axes import Axis, Place, Wanted, sequence_axes
 from onnx_fp16.evaluation.padding.fill import Cuts, Fill, cut, extended, fills, growth
+from onnx_fp16.graph.types import HALF
+from onnx_fp16.precision.flow import Flow
+from onnx_fp16.precision.operators import ops
 from onnx_fp16.runtime.compare.error import difference
 from onnx_fp16.runtime.compare.padding import Padding
 from onnx_fp16.runtime.session import Feed, Outputs, RunError
@@ -19,6 +22,8 @@ Run = Callable[[Feed], Outputs]
 MULTIPLE = 8
 # Longer rows are summed in another order, which shows in the last bits.
 _TOLERANCE, _HALF_TOLERANCE, _FLOOR = 1e-4, 4e-3, 1e-5
+_LEAKY = ops("ReduceMax ReduceMin MaxPool GlobalMaxPool ArgMax ArgMin TopK Conv ConvTranspose AveragePool")
+"""They can ignore padding in one batch and not the next: zero beats negatives, and a window overhangs a full row."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,13 @@ class _Harmful(Exception):
 class Padder:
     """Remembers what it has shown, so that most batches cost no run."""
 
-    def __init__(self, interface: Interface, is_half: bool) -> None:
-        self.interface = interface
-        self._tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
-        self._masked = Padding(interface.declarations)
+    def __init__(self, flow: Flow) -> None:
+        self.interface = Interface(flow)
+        self._tolerance = _HALF_TOLERANCE if HALF in flow.types.values() else _TOLERANCE
+        self._is_provable = not any(
+            step.op in _LEAKY and "float" in flow.types.get(step.inputs[0], "") for step in flow.steps
+        )
+        self._masked = Padding(self.interface.declarations)
         self._proofs: dict[tuple[Place, ...], _Proof] = {}
         self._refused: set[tuple[tuple[Place, ...], int | None]] = set()
         """With the length that the model does not take, or None if padding changes its outputs."""
@@ -111,8 +119,8 @@ class Padder:
         raise harms[0]
 
     def _prove(self, step: Step, grown: Cuts, feed: Feed, expected: Outputs, run: Run) -> None:
-        """Zeros can be harmless by luck, as under a maximum. Without a proof, every batch is checked."""
-        if any(amount != step.extra for amount in grown.values()):
+        """Zeros can be harmless by luck, so try noise. Without a proof, every batch is checked."""
+        if not self._is_provable or any(amount != step.extra for amount in grown.values()):
             return
         proof = _Proof(step.fill, frozenset(grown), step.axis.size + step.extra)
         known = self._proofs.get(step.axis.places)
