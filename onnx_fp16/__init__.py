@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnx_fp16.config import OptimizationConfig
     from onnx_fp16.errors import ConversionWarning, InputError, OnnxFp16Error, VerificationError
+    from onnx_fp16.evaluation import Evaluation, evaluate, pad_batch
     from onnx_fp16.pipeline import optimize, verify
     from onnx_fp16.report import FolderReport, Report
 
 __all__ = [
     "ConversionWarning",
+    "Evaluation",
     "FolderReport",
     "InputError",
     "OnnxFp16Error",
     "OptimizationConfig",
     "Report",
     "VerificationError",
+    "evaluate",
     "optimize",
+    "pad_batch",
     "verify",
 ]
 
@@ -27,6 +31,7 @@ __all__ = [
 _HOMES = {
     "config": ("OptimizationConfig",),
     "errors": ("ConversionWarning", "InputError", "OnnxFp16Error", "VerificationError"),
+    "evaluation": ("Evaluation", "evaluate", "pad_batch"),
     "pipeline": ("optimize", "verify"),
     "report": ("FolderReport", "Report"),
 }

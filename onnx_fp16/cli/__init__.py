@@ -11,6 +11,7 @@ import typer
 
 from onnx_fp16.cli.benchmark import benchmark
 from onnx_fp16.cli.doctor import doctor
+from onnx_fp16.cli.evaluate import evaluate
 from onnx_fp16.cli.inspect import inspect
 from onnx_fp16.cli.optimize import optimize
 from onnx_fp16.cli.options import spread_lists
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS: tuple[Callable[..., None], ...] = (optimize, verify, inspect, benchmark, doctor)
+_COMMANDS: tuple[Callable[..., None], ...] = (optimize, verify, inspect, evaluate, benchmark, doctor)
 for command in _COMMANDS:
     app.command()(reporting_errors(command))
 

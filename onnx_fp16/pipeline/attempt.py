@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from onnx_fp16.graph import edit
-from onnx_fp16.graph.fusion import fuse
+from onnx_fp16.graph.fusion import Fused, fuse
 from onnx_fp16.graph.mend import Mended
 from onnx_fp16.graph.optimise import optimise
 from onnx_fp16.graph.passes import Context
@@ -41,7 +41,10 @@ class Attempt:
                 level = 0
             context = Context(edit.copy(original.model), original.selection.protected, run.scratch)
             self.optimizations = optimise(context, level)
-            self.fusions = fuse(context, level, has_cuda=False, skip=skip).counts if level else {}
+            fused = fuse(context, level, bool(judge and judge.backend.method == "cuda"), skip) if level else Fused()
+            self.fusions = fused.counts
+            for kind, why in fused.left_out.items():
+                run.note(f"The fusion {kind} was left out: {why}.")
         with run.stage("plan"):
             self.planner = Planner(context.model, config, original.selection)
         if judge and config.fp16:

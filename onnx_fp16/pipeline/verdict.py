@@ -16,12 +16,13 @@ from onnx_fp16.pipeline.run import Run
 from onnx_fp16.precision.flow import Flow
 from onnx_fp16.report import OutputError
 from onnx_fp16.runtime.compare.error import Difference
-from onnx_fp16.runtime.evidence import gather
+from onnx_fp16.runtime.evidence import Sample, gather
 from onnx_fp16.runtime.judge import Judge, Outcome
 from onnx_fp16.runtime.providers import choose_backend
 from onnx_fp16.runtime.runner import declared_types, retyped
 from onnx_fp16.runtime.samples import SampleSource
 from onnx_fp16.runtime.session import RunError, Session
+from onnx_fp16.runtime.tables import in_first_rows
 from onnx_fp16.runtime.trace import first_bad_step, trace_errors
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.tuning.repair import AIM
@@ -54,7 +55,7 @@ def check_file(run: Run, judge: Judge, candidate: Loaded) -> Checked:
             with Session(candidate.path, provider, as_deployed=True) as session:
                 doing = "run"
                 feed = retyped(judge.evidence.samples[0].feed.load(), declared_types(model))
-                session.run(feed, timeout=judge.timeout)
+                session.run(in_first_rows(model, feed), timeout=judge.timeout)
         except (InputError, RunError) as error:
             return Checked(judge, None, Outcome(fault=f"The fp16 model does not {doing}: {str(error).rstrip('.')}."))
         return Checked(judge, Flow(model), judge.compare(model))
@@ -70,12 +71,14 @@ class Checked:
     @property
     def needs_repair(self) -> bool:
         """It fails, or passes so narrowly that other inputs may."""
-        return self.outcome.score > AIM and not self.judge.backend.fault
+        errors = ((found.relative_l2, self.judge.evidence.tolerances[name]) for name, found in self.differences.items())
+        narrowly = any(isinstance(limit, float) and error > AIM * limit for error, limit in errors)
+        return (narrowly or self.outcome.score > 1) and not self.judge.backend.fault
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
         """The worst for each output."""
-        found = list(self.outcome.by_sample.values()) if not self.outcome.fault else []
+        found = [self.outcome.by_sample[sample] for sample in self.outcome.scores() if not self.outcome.fault]
         names = self.judge.evidence.tolerances if found else ()
         return {name: reduce(Difference.worst, (each[name] for each in found if name in each)) for name in names}
 
@@ -120,8 +123,11 @@ class Checked:
         lines = [f"Nothing can pass here: {backend.fault}"] if backend.fault else []
         if self.outcome.fault:
             return [*lines, self.outcome.fault]
-        worst = {name: sample for sample, name in sorted(ratios, key=ratios.__getitem__) if ratios[sample, name] > 1}
-        failed = sorted(worst, key=lambda name: -ratios[worst[name], name])
+        worst: dict[str, Sample] = {}
+        for sample, name in sorted(ratios, key=lambda pair: -ratios[pair]):
+            if ratios[sample, name] > 1:
+                worst.setdefault(name, sample)
+        failed = list(worst)
         for name in failed[:_LISTED_OUTPUTS]:
             cause = self.outcome.by_sample[worst[name]][name].cause
             lines.append(

@@ -14,6 +14,7 @@ from onnx_fp16.graph.passes.casts import simplify_casts
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.graph.passes.duplicates import merge_duplicates
 from onnx_fp16.graph.passes.identities import bypass_identities
+from onnx_fp16.graph.stored import stored_tensors
 from onnx_fp16.precision.apply import declare, name_half_output, saturate
 from onnx_fp16.precision.flow import Flow, Step
 from onnx_fp16.precision.operators import CONTROL, HALF_MAX
@@ -34,6 +35,8 @@ def apply_with_library(model: ModelProto, plan: Plan, scratch: Scratch) -> Model
     flow = Flow(edit.copy(model))
     saturate(flow, plan, scratch)
     wishes = _Wishes(flow, plan)
+    halved = {wishes.results.get(name, name) for name in plan.half_tensors}
+    exact = {name: stored for name, stored in stored_tensors(flow.model).items() if name not in halved}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # One for each tensor with a subnormal in it.
@@ -47,6 +50,10 @@ def apply_with_library(model: ModelProto, plan: Plan, scratch: Scratch) -> Model
             )
     except Exception as error:  # It raises whatever its own code runs into.
         raise InputError(f"onnxconverter-common fails on this model: {error!r}. Use --converter native.") from None
+    # It converts whatever an unblocked node reads, Resize's scales for one.
+    for name, stored in stored_tensors(converted).items():
+        if name in exact:
+            stored.tensor.CopyFrom(exact[name].tensor)
     wishes.enforce(converted)
     context = Context(converted, frozenset(), scratch)
     for tidy in (simplify_casts, bypass_identities, merge_duplicates):
@@ -87,9 +94,11 @@ class _Wishes:
                 self.halved[step.node.name] = step
             elif not half and step.op not in CONTROL and (step.reads or step.writes):
                 self.blocked.append(step.node.name)
-        results = {name: self.names.fresh(f"{name}_result") for name in sorted(floats & flow.outputs - flow.inputs)}
-        edit.rename(self.model, results)
-        for name, inner in results.items():
+        self.results = {
+            name: self.names.fresh(f"{name}_result") for name in sorted(floats & flow.outputs - flow.inputs)
+        }
+        edit.rename(self.model, self.results)
+        for name, inner in self.results.items():
             self.deliver(self.model.graph, inner, name, name in plan.half_io)
 
     def deliver(self, graph: GraphProto, inner: str, result: str, half: bool) -> None:

@@ -12,6 +12,7 @@ from onnx_fp16.graph import edit, types, walk
 from onnx_fp16.graph.passes.duplicates import RANDOM_OPS
 from onnx_fp16.runtime.session import Feed, Outputs, Session, portable
 from onnx_fp16.runtime.simulation import simulate
+from onnx_fp16.runtime.tables import SparseTables
 from onnx_fp16.storage.scratch import Scratch
 
 
@@ -36,21 +37,26 @@ class Runner:
         if instrument:
             instrument(prepared)
         self._actual = declared_types(prepared)
+        self._tables = SparseTables(prepared, scratch) if provider == "cpu" else None
         self._arguments = (portable(prepared, scratch), provider, as_deployed and provider == "cuda")
         self._session, self._used = Session(*self._arguments), False
         self.cpu_nodes = self._session.cpu_nodes
 
     def run(self, feed: Feed, names: list[str] | None = None, timeout: float | None = None) -> Outputs:
+        feed = retyped(retyped(feed, self._declared), self._actual)
+        has_new_rows = self._tables is not None and self._tables.fill(feed)
         # A generator moves on with each run, and every sample must get the same noise in any order.
-        if (self._is_random and self._used) or not self._session.alive:
+        if has_new_rows or (self._is_random and self._used) or not self._session.alive:
             self._session.close()
             self._session = Session(*self._arguments)
         self._used = True
-        outputs = self._session.run(retyped(retyped(feed, self._declared), self._actual), names, timeout)
+        outputs = self._session.run(feed, names, timeout)
         return retyped(outputs, dict.fromkeys(self._half_outputs, types.HALF))
 
     def close(self) -> None:
         self._session.close()
+        if self._tables:
+            self._tables.close()
 
     def __enter__(self) -> Self:
         return self

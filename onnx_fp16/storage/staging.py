@@ -91,11 +91,9 @@ def _publish_with_data(model: Path, target: Path) -> None:
     prefix = f".{data_path(target).name}.bridge-"
     if target.exists() and data_path(target).exists():
         spare = target.with_name(prefix + secrets.token_hex(4))  # A killed run's may still be in use.
-        try:
-            os.link(data_path(model), spare)
-        except OSError:  # FAT and some network drives have no links.
-            shutil.copyfile(data_path(model), spare)
         bridge = model.with_name(model.name + ".bridge")
+        shutil.copyfile(data_path(model), bridge)  # onnx refuses a data file that has a second link.
+        bridge.replace(spare)
         bridge.write_bytes(_relocated(model, spare.name))
         bridge.replace(target)
     data_path(model).replace(data_path(target))

@@ -35,9 +35,7 @@ def damaged(seed):
     return data
 
 
-@pytest.mark.parametrize(
-    "seed", range(int(os.environ.get("N", 0)) or 1000 if os.environ.get("ONNX_FP16_ALL_CASES") else 150)
-)
+@pytest.mark.parametrize("seed", range(1000 if os.environ.get("ONNX_FP16_ALL_CASES") else 150))
 def test_a_damaged_file_gives_a_result_or_a_message(seed, cli, tmp_path):
     source, out = tmp_path / "damaged.onnx", tmp_path / "out.onnx"
     source.write_bytes(damaged(seed))

@@ -18,6 +18,7 @@ RULES = (
     counting.output_lengths,
     sums.unstable_operators,
     sums.accumulating_scatters,
+    sums.running_totals,
     sums.powers_into_sums,
     sums.sums_until_divided,
     sums.epsilons,

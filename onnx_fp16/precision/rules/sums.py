@@ -12,6 +12,7 @@ from onnx_fp16.precision.plan import Keep
 
 _GUARDS = ops("Add Max Clip Sum")
 _TO_A_DIVISOR = MOVES | _GUARDS | ops("Sqrt Pow Reciprocal Div Mul")
+_ADDING = ops("Add Sub Sum Identity")
 _SCATTERS = ops("ScatterND ScatterElements")
 
 
@@ -22,6 +23,19 @@ def unstable_operators(facts: Facts) -> Iterator[tuple[Step, Keep]]:
 def accumulating_scatters(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     keep = Keep("unstable operator", "accumulates in the type of its output; in fp16 2048 + 1 is 2048")
     return ((step, keep) for step in facts.flow.steps if _accumulates(step))
+
+
+def running_totals(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """A value that a loop carries and adds to: a pooled sum, or a counter."""
+    flow = facts.flow
+    keep = Keep("unstable operator", "a total that a loop keeps adding to; in fp16 2048 + 1 is 2048")
+    for step in flow.steps:
+        carried = {port.value for port in step.writes if port.info} if step.op in ("Loop", "Scan") else set()
+        returned = [port.value for port in step.reads if port.info] if carried else []
+        update = flow.upstream(returned, lambda inner: inner.op in _ADDING)
+        adding = [inner for inner in flow.downstream(carried, lambda inner, _: inner.op in _ADDING) if inner in update]
+        if any(inner.op != "Identity" for inner in adding):
+            yield from ((kept, keep) for kept in (step, *adding))
 
 
 def powers_into_sums(facts: Facts) -> Iterator[tuple[Step, Keep]]:

@@ -111,7 +111,7 @@ def _floats(expected: np.ndarray, actual: np.ndarray, atol: float, counted: np.n
     needed, cause = relative, f"its relative error is {relative:.2e}"
     if shown and distance:
         needed, cause = max((needed, cause), *hidden_damage(expected, error, ordinary, atol))
-    return Difference(relative, float(np.abs(error).max(initial=0)), min(cosine, 1.0), needed, cause, shown)
+    return Difference(relative, float(np.abs(error).max(initial=0)), min(cosine, 1.0), float(needed), cause, shown)
 
 
 def new_non_finite(expected: np.ndarray, actual: np.ndarray) -> str | None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_CENTRED, _CHANNEL, _TOP_GAP, _TOP_DROP = 10, 20, 4, 25
+_CENTRED, _MANY_CHANNELS, _ONE_CHANNEL, _TOP_GAP, _TOP_DROP = 10, 20, 40, 4, 50
 _LEAST_PROBABILITY = 1e-7
 
 
@@ -61,7 +61,10 @@ def _top_choice(rows: np.ndarray, centred: np.ndarray, errors: np.ndarray, rms: 
     gap = centred[changed, best] - centred[changed, chosen]
     # A near tie excuses the change, unless the best has dropped far below its rival.
     drop = float(((errors[changed, chosen] - errors[changed, best]) / height).max(initial=0))
-    needed = max(near_tie_tolerance(gap, height), drop / _TOP_DROP)
+    # As with labels, a share of the rows up to the tolerance may differ for any reason.
+    shares = np.arange(1, len(changed) + 1) / len(rows)
+    disagreement = float(np.minimum(np.sort(gap / height / _TOP_GAP)[::-1], shares).max(initial=0))
+    needed = max(disagreement, drop / _TOP_DROP)
     return needed, f"its top-1 choice changes in {len(changed):,} of {len(rows):,} rows, not only in near ties"
 
 
@@ -78,6 +81,6 @@ def _channels(expected: np.ndarray, error: np.ndarray, axis: int, atol: float) -
     # that by being far above the noise, or by hitting a tenth of the channels.
     noise = np.quantile(errors[errors > 0], 0.25) if (errors > 0).sum() > count // 2 else 0.0
     widespread = relative <= np.sort(relative)[-math.ceil(count / 10)]
-    relative = np.where(widespread | (errors > 20 * noise), relative, 0)
-    worst = int(relative.argmax())
-    return relative[worst] / _CHANNEL, f"channel {worst} of its axis {axis} has an error of {relative[worst]:.2e}"
+    needed = np.where(widespread, relative / _MANY_CHANNELS, (errors > 20 * noise) * relative / _ONE_CHANNEL)
+    worst = int(needed.argmax())
+    return needed[worst], f"channel {worst} of its axis {axis} has an error of {relative[worst]:.2e}"

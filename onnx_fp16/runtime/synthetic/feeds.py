@@ -96,7 +96,7 @@ def _shape(
             return recipe.past
         if like and spec.role not in ALONG_TOKENS and size not in token_axes and np.ndim(like.get(spec.name, 0)) > axis:
             return np.shape(like[spec.name])[axis]
-        if "channel" in word:
+        if "channel" in word or word == "c":
             return 3
         return recipe.batch if recipe.unnamed_is_batch and not size and spec is not inputs[0] else recipe.length
 

@@ -1,0 +1,89 @@
+import math
+
+import numpy as np
+import pytest
+
+from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, verify
+from onnx_fp16.tuning.pieces import Piece
+from tests.kit import dense, matrix, normal, parse, runs_in, stored
+
+FEEDS = [{"x": normal(4, 48, seed=seed)} for seed in range(3)]
+
+
+def chain(culprit, offset=500.0, **values):
+    """Eight healthy layers, with something in the middle that nothing static gives away."""
+    lines = [f"a{n} = MatMul(h{n}, w{n}) h{n + 1} = Tanh(a{n})" for n in range(8)]
+    lines[4] = f"{culprit} a4 = MatMul(out, w4) h5 = Tanh(a4)"
+    weights = {f"w{n}": matrix(seed=n) for n in range(8)}
+    text = f"(float[N,48] x) => (float[N,48] h8) {{ h0 = Neg(x) {' '.join(lines)} }}"
+    return parse(text, far=offset, **weights, **values)
+
+
+CANCELLING = "[up] high = Add(h4, far) [down] out = Sub(high, far)"
+
+
+def repaired(report):
+    return sorted(kept.node for kept in report.kept_fp32 if kept.rule == "repair")
+
+
+def test_only_the_culprit_goes_to_fp32_and_the_result_repeats(convert):
+    model, report = convert(chain(CANCELLING), FEEDS)
+    assert repaired(report) == ["down", "up"]
+    assert (report.fp16_flop_share, report.error < 5e-3, 0 < report.repair_runs <= 120) == (1, True, True)
+    assert all("alone gives an error of" in kept.reason for kept in report.kept_fp32)
+    assert convert(chain(CANCELLING), FEEDS)[0] == model == convert(model, FEEDS)[0]
+
+
+def test_weights_whose_rounding_is_the_cause_stay_fp32(convert):
+    big = matrix(seed=20) * 300
+    culprit = "[plus] p = MatMul(h4, big) [minus] q = MatMul(h4, nearly) [rest] out = Sub(p, q)"
+    model, report = convert(chain(culprit, big=big, nearly=big - matrix(seed=21)), FEEDS)
+    assert repaired(report) == ["minus", "plus", "rest"]
+    assert sorted(report.fp32_weights) == ["big", "nearly"]
+    assert np.array_equal(stored(model)["big"], big)
+
+
+def test_a_repaired_end_is_left_alone_the_next_time(convert):
+    big = matrix(seed=20) * 300
+    text = (
+        "(float[N,48] x) => (float[N,48] y) { p = MatMul(x, big) q = MatMul(x, nearly) d = Sub(p, q) y = MatMul(d, w) }"
+    )
+    once, _ = convert(parse(text, big=big, nearly=big - matrix(seed=21), w=matrix()), FEEDS)
+    assert runs_in(once, "MatMul") == ["float", "float", "float16"]
+    assert convert(once, FEEDS)[0] == once
+
+
+def test_a_narrow_pass_gets_the_margin_that_is_nearly_free(convert):
+    source = chain(CANCELLING, offset=24.0)
+    assert 5e-3 < convert(source, FEEDS, repair=False, tolerance=2e-2)[1].error / 2 < 1e-2
+    _, report = convert(source, FEEDS, tolerance=2e-2)
+    assert (report.error < 1e-2, report.fp16_flop_share) == (True, 1)
+
+
+def test_without_repair_it_fails_and_writes_nothing(tmp_path):
+    with pytest.raises(VerificationError) as raised:
+        optimize(chain(CANCELLING), tmp_path / "out.onnx", OptimizationConfig(repair=False), samples=FEEDS)
+    assert (raised.value.report.first_bad_node, raised.value.report.output) == ("down", None)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_what_cannot_be_repaired_fails_with_its_best_candidate(tmp_path):
+    source, out = chain(CANCELLING), tmp_path / "out.onnx"
+    config = OptimizationConfig(node_allow_list=["up"], keep_failed=True)
+    with pytest.raises(VerificationError) as converting:
+        optimize(source, out, config, samples=FEEDS)
+    with pytest.raises(VerificationError) as checking:
+        verify(source, out, samples=FEEDS)
+    assert 1e-2 < converting.value.report.error == checking.value.report.error < math.inf
+
+
+@pytest.mark.parametrize("budget", [1, 6])
+def test_the_budget_is_kept_and_a_mostly_fp32_result_is_warned_of(convert, budget):
+    with pytest.warns(ConversionWarning, match="Under half"):
+        _, report = convert(*dense(), tolerance=1e-5, repair_runs=budget)
+    assert (report.repair_runs <= budget, report.fp16_flop_share) == (True, 0)
+
+
+def test_an_error_that_varies_between_samples_is_a_greater_risk():
+    assert Piece((), 0.4, 0.4).risk(0) == pytest.approx(0.4**2)
+    assert Piece((), 0.4, 0.1).risk(0) == pytest.approx(1.6**2)
