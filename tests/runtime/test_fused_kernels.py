@@ -24,6 +24,7 @@ class Case:
         self.node, self.opset = helper.make_node(op, names, outputs, domain=domain, **attributes), opset
         given = {name: np.asarray(values) for name, values in zip(names, inputs, strict=True) if name}
         self.feed = {name: halved(v).astype(np.float32) if v.dtype.kind == "f" else v for name, v in given.items()}
+        self.half_feed = {name: halved(v) if v.dtype.kind == "f" else v for name, v in self.feed.items()}
 
     def model(self, precision):
         elements = {name: numpy_helper.from_array(values).data_type for name, values in self.feed.items()}
@@ -44,9 +45,8 @@ class Case:
         return run(self.model(FLOAT), self.feed)
 
     def simulated(self):
-        feed = {name: halved(values) if values.dtype.kind == "f" else values for name, values in self.feed.items()}
         with simulated_session(self.model(HALF)) as session:
-            return session.run(None, feed)
+            return session.run(None, self.half_feed)
 
 
 def halved(values):
@@ -158,6 +158,17 @@ def test_simulated_kernel_computes_what_the_operator_does(case):
     for simulated, exact in zip(case.simulated(), case.exact(), strict=True):
         assert simulated.shape == exact.shape
         assert np.linalg.norm(simulated - exact) <= 3e-3 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("name", ["attention", "attention, lengths", "multi-head, split keys", "grouped", "embedding"])
+def test_next_layer_still_sees_the_width_of_a_simulated_kernel(name):
+    case = HEALTHY[name]
+    model = case.model(HALF)
+    model.graph.initializer.append(numpy_helper.from_array(np.eye(WIDTH, dtype=np.float16), "identity"))
+    model.graph.node.append(helper.make_node("MatMul", ["y", "identity"], ["next"]))
+    model.graph.output[0].name = "next"
+    with simulated_session(model) as session:
+        np.testing.assert_allclose(session.run(None, case.half_feed)[0], case.exact()[0], atol=2e-2)
 
 
 @pytest.mark.parametrize("case", OVERFLOWING.values(), ids=OVERFLOWING)

@@ -41,7 +41,9 @@ def attention(kernel: Kernel) -> str:
         packed = build("Concat", *inside[:3], axis=2)
         width = _axis(build, packed, 2)
         identity = build("EyeLike", build("ConstantOfShape", build("Concat", width, width, axis=0)))
-        node.input[:] = [packed, identity, build("ConstantOfShape", width), mask, "", bias]
+        # onnxruntime infers the output's width from this bias, and takes a computed length for 0.
+        zeros = walk.input_at(node, 2) and build("Mul", node.input[2], build.constant(0))
+        node.input[:] = [packed, identity, zeros, mask, "", bias]
         return kernel.plain()
     present = "".join(node.output[1:])
     halves = [build.names.fresh("present") for _ in range(2 * bool(present or inside.past))]
