@@ -10,6 +10,7 @@ from onnx_fp16.graph import walk
 from onnx_fp16.precision.flow import Flow, Step
 from onnx_fp16.precision.operators import HALF_MAX, HALF_MIN_NORMAL, LOOKUPS, MATRIX, MOVES
 from onnx_fp16.progress import advance
+from onnx_fp16.storage import tensors
 from onnx_fp16.storage.stats import Stats, measure
 
 _TINY_RMS = HALF_MIN_NORMAL / 8  # Rounding to subnormals then costs over 2e-3 of the norm.
@@ -25,12 +26,14 @@ class Facts:
         held = {name: stored.tensor for name, stored in self.flow.stored.items()}
         fills = (step for step in self.flow.steps if step.op == "ConstantOfShape")
         held |= {step.key: fill for step in fills if (fill := walk.attribute(step.node, "value")) is not None}
-        found = {}
-        for done, (name, tensor) in enumerate(held.items()):
-            if tensor.data_type == TensorProto.FLOAT:
-                advance("scan weights", done, len(held))
-                found[name] = measure(tensor)
-        return found
+        floats = {name: tensor for name, tensor in held.items() if tensor.data_type == TensorProto.FLOAT}
+        on_disk = {name: tensor for name, tensor in floats.items() if tensors.is_reference(tensor)}
+        found: dict[str, Stats] = {}
+        with tensors.side_by_side(measure, on_disk.values()) as measured:
+            for name, stats in zip(on_disk, measured, strict=True):
+                found[name] = stats
+                advance("scan weights", len(found), len(on_disk))
+        return {name: found.get(name) or measure(tensor) for name, tensor in floats.items()}
 
     def is_too_big(self, value: str) -> bool:
         return value in self.stats and self.stats[value].peak > HALF_MAX

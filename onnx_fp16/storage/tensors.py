@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -17,7 +20,11 @@ SMALL_BYTES = 4096
 
 _SMALL_INDEX_BYTES = 65536  # Shape inference needs lists of sizes in memory.
 _CHUNK_BYTES = 1 << 19  # Stays in the processor's cache between reading and converting.
+_PART_BYTES = 1 << 24
 _PENDING = "pending_shift"
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Span(NamedTuple):
@@ -122,6 +129,30 @@ def chunks(tensor: TensorProto) -> Iterator[memoryview]:
             yield _converted(np.frombuffer(chunk, "<f4"), tensor.data_type, shifts[0]).data.cast("B")
         else:
             yield chunk
+
+
+def parts(tensor: TensorProto) -> Iterator[TensorProto]:
+    """The tensor as consecutive flat ones, so that threads can share a huge conversion."""
+    if not is_pending(tensor):
+        yield tensor
+        return
+    where = span(tensor)
+    for start in range(0, where.length, _PART_BYTES):
+        length = min(_PART_BYTES, where.length - start)
+        part = TensorProto(data_type=tensor.data_type, dims=[length // 4])
+        refer(part, Span(where.path, where.offset + start, length))
+        part.external_data.extend(entry for entry in tensor.external_data if entry.key == _PENDING)
+        yield part
+
+
+@contextmanager
+def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
+    """`map` on a few threads: reading, numpy and writing all release the interpreter's lock."""
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+    try:
+        yield pool.map(work, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def value_chunks(tensor: TensorProto) -> Iterable[np.ndarray]:

@@ -6,8 +6,8 @@ import io
 import shutil
 from collections.abc import Sized
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO
 
 from onnx import ModelProto, TensorProto
 
@@ -100,20 +100,27 @@ def _external_pieces(model: ModelProto, location: str) -> tuple[ModelProto, list
 
 
 def _write_pieces(pieces: list[Sized], path: Path) -> int:
-    total = sum(map(len, pieces))
+    """Every piece's place is known beforehand, so tensors are converted and written side by side."""
+    jobs: list[tuple[int, TensorProto]] = []
+
+    def write_at(job: tuple[int, TensorProto]) -> int:
+        with path.open("r+b") as stream:
+            stream.seek(job[0])
+            return sum(map(stream.write, tensors.chunks(job[1])))
+
     try:
         with path.open("wb") as stream:
             for piece in pieces:
-                _write_piece(piece, stream, total)
+                if isinstance(piece, bytes):
+                    stream.write(piece)
+                elif isinstance(piece, _Stream):
+                    for part in tensors.parts(piece.tensor):
+                        jobs.append((stream.tell(), part))
+                        stream.seek(tensors.byte_size(part), io.SEEK_CUR)
+        total = sum(tensors.byte_size(part) for _, part in jobs)
+        with tensors.side_by_side(write_at, jobs) as sizes:
+            for done in accumulate(sizes):
+                advance("write", done, total)
     except OSError as error:
         raise InputError(f"Cannot write {path.name}: {error.strerror or error}.") from None
-    return total
-
-
-def _write_piece(piece: Sized, stream: BinaryIO, total: int) -> None:
-    if isinstance(piece, bytes):
-        stream.write(piece)
-    elif isinstance(piece, _Stream):
-        for chunk in tensors.chunks(piece.tensor):
-            stream.write(chunk)
-            advance("write", stream.tell(), total)
+    return sum(map(len, pieces))
