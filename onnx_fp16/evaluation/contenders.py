@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
 
 from onnx import ModelProto
 
@@ -26,8 +26,9 @@ from onnx_fp16.storage.reader import load
 
 
 class Contenders(ExitStack):
-    def __init__(self, run: Run, subject: Subject, reference: Subject | None, baseline: bool) -> None:
+    def __init__(self, run: Run, subject: Subject, baseline: bool) -> None:
         super().__init__()
+        reference = subject.reference
         if reference and (reference.is_half or not subject.is_half):
             wrong = f"{reference.name} is fp16" if reference.is_half else f"{subject.name} is not fp16"
             raise InputError(f"--reference takes the fp32 model that an fp16 one was made from, but {wrong}.")
@@ -43,12 +44,13 @@ class Contenders(ExitStack):
         self._half = subject.flow.model
         self._runners: dict[str, Runner] = {}
         # Padding is checked on the fp32 model if there is one, where any change stands out from rounding.
-        self._original = self._full or subject
+        self._original, self._given = (self._full, "fp32") if self._full else (subject, "fp16")
+        self._slowest = 0.0
         self._padder = Padder(self._original.flow)
 
     def preview(self, batch: Batch) -> Outputs:
         """The outputs of the model as it was given, before any conversion."""
-        return self._outputs("fp32" if self._full else "fp16", batch, batch.feed)
+        return self._outputs(self._given, batch, batch.feed)
 
     def convert(self, batches: Sequence[Batch]) -> None:
         """If there is anything to convert. A conversion that fails its check is evaluated all the same."""
@@ -68,15 +70,11 @@ class Contenders(ExitStack):
         for precision in self.precisions:
             feed, cuts = batch.feed, {}
             if precision == "fp16" and self._run.config.fp16:
-                plan = self._padder.plan(feed, lambda values: self._checker.run(values))
+                plan = self._padder.plan(feed, lambda values: self._runner(self._given).run(values))
                 feed, cuts = self._padder.apply(plan.steps, feed), plan.cuts
                 self.padded_batches += bool(plan.steps)
             found[precision] = cut(self._outputs(precision, batch, feed, [name]), cuts)
         return found
-
-    @cached_property
-    def _checker(self) -> Runner:
-        return self._runner("fp32" if self._full else "fp16")
 
     def _runner(self, precision: str) -> Runner:
         if precision not in self._runners:
@@ -93,6 +91,10 @@ class Contenders(ExitStack):
 
     def _outputs(self, precision: str, batch: Batch, feed: Feed, names: list[str] | None = None) -> Outputs:
         try:
-            return self._runner(precision).run(feed, names)
+            runner, start = self._runner(precision), time.perf_counter()
+            # An fp16 counter can stall, and its loop never end.
+            outputs = runner.run(feed, names, timeout=600 + 200 * self._slowest if precision == "fp16" else None)
+            self._slowest = max(self._slowest, time.perf_counter() - start)
+            return outputs
         except RunError as error:
             raise InputError(f"The {precision} model fails on the batch from {batch.places[0]}: {error}.") from None

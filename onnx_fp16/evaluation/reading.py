@@ -44,7 +44,7 @@ class Reading:
         self.predicts_next = self._predicts_next(first, values)
         is_scores = self.is_probability or not self.is_float or _match(_SCORES, [self.output])
         self.is_embedding = not is_scores and (bool(_match(_EMBEDDINGS, [self.output])) or not self.has_labels)
-        self.notes = [f"{self.output!r} is averaged over its tokens."] * (self.per_token and self.is_embedding)
+        self.notes = [f"{self.output!r} is averaged over its tokens."] * (values.ndim == 3 and self.is_embedding)
 
     @cached_property
     def classes(self) -> Classes:
@@ -113,7 +113,8 @@ class Targets:
         for name, spec in self.reading.subject.interface.inputs.items() if self.reading.per_token else ():
             given = np.atleast_1d(self.batch.feed.get(name, ()))[:rows]
             if spec.role is Role.MASK and given.shape == (rows, self.length):
-                marks_padding = "attention" not in name and not given[:, 0].any()
+                is_added = given.dtype.kind == "f" and given.max() <= 0
+                marks_padding = is_added or ("attention" not in name and not given[:, 0].any())
                 return (given == 0) if marks_padding else (given != 0)
             if spec.role is Role.LENGTHS and given.shape == (rows,) and given.max() <= self.length:
                 return np.arange(self.length) < given[:, None]

@@ -64,13 +64,13 @@ def evaluate(
     with start_run(checked_config(config)) as run:
         with run.stage("load"):
             subject = open_subject(model, run)
-            original = None if reference is None else open_subject(reference, run)
+            subject.reference = None if reference is None else open_subject(reference, run)
             stream = open_data(data, subject, Options(batch_size or _usual_batch_size(subject), texts, label_column))
             head = list(islice(stream.batches, _TUNING_BATCHES))
         if not head:
             raise InputError("The data has no rows.")
         saving = nullcontext() if predictions is None else rows.saving(Path(predictions))
-        with Contenders(run, subject, original, baseline) as contenders, saving as save:
+        with Contenders(run, subject, baseline) as contenders, saving as save:
             if max_drop is not None and len(contenders.precisions) < 2:
                 raise InputError(f"--max-drop compares fp16 with fp32, but only {contenders.precisions[0]} would run.")
             with run.stage("load"):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import InputError
+from onnx_fp16.errors import InputError, warn
 from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.export.libraries import explained, quietly
 from onnx_fp16.export.preprocessing import Modality, Preprocessor
@@ -35,6 +35,8 @@ class Subject:
     config: OptimizationConfig
     """The run's, with what an export presets."""
     home: ModelFolder | None = None
+    reference: Subject | None = None
+    """The fp32 model that it was made from, if it is fp16 and that was given."""
 
     @cached_property
     def flow(self) -> Flow:
@@ -42,7 +44,8 @@ class Subject:
 
     @cached_property
     def interface(self) -> Interface:
-        return Interface(self.flow)
+        """Feeds are made for the reference, so that its inputs are not rounded to fp16."""
+        return Interface((self.reference or self).flow)
 
     @cached_property
     def is_half(self) -> bool:
@@ -50,6 +53,9 @@ class Subject:
 
     @cached_property
     def folders(self) -> list[ModelFolder]:
+        return self._own_folders() + (self.reference.folders if self.reference else [])
+
+    def _own_folders(self) -> list[ModelFolder]:
         """Where its other files may be: a graph often lies in a subfolder called `onnx`."""
         if self.home or not self.loaded.path:
             return [self.home] if self.home else []
@@ -65,7 +71,11 @@ class Subject:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Its `config.json`, or nothing."""
-        return next((found for folder in self.folders if (found := folder.config)), {})
+        try:
+            return next((found for folder in self.folders if (found := folder.config)), {})
+        except InputError as error:  # Beside a bare graph, the file may be another program's.
+            warn(f"The model's class names are unknown: {error}")
+            return {}
 
     @cached_property
     def class_names(self) -> dict[int, str]:

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx_fp16 import InputError, progress
-from onnx_fp16.evaluation import evaluate
+from onnx_fp16 import InputError, evaluate, progress
 from onnx_fp16.evaluation.data import arrays
 from tests.evaluation.models import FP32, classifier, labelled
 from tests.kit import command, matrix, parse, save
@@ -60,6 +59,11 @@ def test_an_input_without_rows_goes_whole_into_each_batch():
         "(float[N,16] x, float[5] gain) => (float[N,5] y) { z = MatMul(x, w) y = Mul(z, gain) }", w=matrix(16, 5)
     )
     assert accuracy(DATA | {"gain": np.full(5, 2)}, model) == 0.8
+
+
+def test_another_programs_config_beside_the_model_does_no_harm(tmp_path):
+    (tmp_path / "config.json").write_text("// not JSON")
+    assert accuracy(DATA, save(classifier(), tmp_path / "model.onnx")) == 0.8
 
 
 def test_an_iterable_is_streamed_with_progress():

@@ -3,8 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from onnx_fp16 import InputError
-from onnx_fp16.evaluation import evaluate
+from onnx_fp16 import InputError, evaluate
 from tests.evaluation.models import FP32
 from tests.kit import parse, save
 

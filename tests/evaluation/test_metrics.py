@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from onnx_fp16 import InputError, VerificationError
-from onnx_fp16.evaluation import evaluate
+from onnx_fp16 import InputError, VerificationError, evaluate
 from onnx_fp16.testing import simulated_session
 from tests.evaluation.models import FP32, UNCHECKED, classifier, labelled, log_softmax, overflowing, tokens
 from tests.kit import matrix, normal, parse

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from onnx_fp16 import ConversionWarning, InputError
-from onnx_fp16.evaluation import pad_batch
+from onnx_fp16 import ConversionWarning, InputError, pad_batch
 from onnx_fp16.runtime.runner import Runner
 from tests.evaluation.models import FP32, byte_data, byte_lstm, classifier, encoder, inputs, tokens
 from tests.kit import normal, parse, run, save

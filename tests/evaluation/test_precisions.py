@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnx_fp16 import InputError, VerificationError
-from onnx_fp16.evaluation import evaluate
+from onnx_fp16 import InputError, VerificationError, evaluate
 from onnx_fp16.runtime.runner import Runner
 from tests.evaluation.models import (
     FP32,
@@ -69,7 +68,8 @@ def test_a_model_that_is_already_fp16_is_taken_as_it_is(convert, config):
     result = evaluate(half, DATA, config)
     assert (result.method, result.conversion, result.metrics["accuracy"]["fp32"]) == ("simulated", None, None)
     assert result.metrics["accuracy"]["fp16"] < 0.3
-    assert evaluate(half, DATA, config, reference=overflowing()).metrics["accuracy"]["fp32"] == 0.8
+    beside = evaluate(half, DATA, config, reference=overflowing(), metrics="perplexity").metrics["perplexity"]
+    assert beside["fp32"] == pytest.approx(np.exp(-log_softmax(LOGITS)[range(50), DATA["labels"]].mean()), rel=1e-6)
     with pytest.raises(InputError, match="is fp16"):
         evaluate(half, DATA, config, reference=half)
 

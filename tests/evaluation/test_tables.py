@@ -29,7 +29,7 @@ def read(tmp_path):
         "Sentences,\nexported on Monday, by me\n\n" + CLEAN,
         ',,\n, TEXT , Label ,\n\n,"good, fine; é", 1 ,\n,,\n,"a ""bad"" film",0,\n,,\n',
         'id,label,tweet_id,sentence\n7,1,1,"good, fine; é"\nid,label,tweet_id,sentence\n8,0,2,"a ""bad"" film"',
-        CLEAN.replace("text", "Tweet"),
+        "Sentences\n" + CLEAN.replace("text", "Tweet"),
     ],
 )
 def test_a_saved_table_reads_as_the_clean_one(read, content):
@@ -59,6 +59,7 @@ def test_pairs_are_found_and_columns_can_be_named(read):
     ("content", "message"),
     [
         ("", "is empty"),
+        ("id,label\n1,0", "no header"),
         ("good,1\nbad,0", "no header.*--text-column"),
         ("text,label\ngood, fine,1", "line 2: has more cells"),
         ('text,label\n"a\nb",1\n\nbad,', "line 5: the 'label' is empty"),

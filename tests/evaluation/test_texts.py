@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from onnx_fp16 import InputError, optimize
-from onnx_fp16.evaluation import evaluate
+from onnx_fp16 import InputError, evaluate, optimize
 from tests.evaluation.models import FP32, SIMULATED, UNCHECKED, encoder, text_folder
 
 TEXTS = ["good film", "bad", "fine but dull and bad film", "é", "good"]

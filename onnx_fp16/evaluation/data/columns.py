@@ -25,6 +25,7 @@ _TEXTS = (
     *((name,) for name in ("text", "texts", "sentence", "sentences", "review", "content", "prompt", "input")),
 )
 _LABELS = ("label", "labels", "class", "target", "category", "sentiment")
+_NUMBERING = re.compile(r".*id|idx|index|row|no|nr|number|unnamed\d*")
 _SOFT_LABELS = ("soft_labels", "soft_label")
 
 
@@ -43,6 +44,12 @@ class Columns:
     texts: tuple[str, ...]
     label: str | None
     soft_label: str | None
+
+    @property
+    def is_unmistakable(self) -> bool:
+        """A title may be called "Sentences" too, and a row may end in the word "class"."""
+        known = self.texts in {tuple(map(key, texts)) for texts in _TEXTS}
+        return self.label in ("label", "labels") or (known and self.label is not None)
 
     def example(self, record: Mapping[str, Any], place: str) -> Example:
         cells = {key(name): value.strip() if isinstance(value, str) else value for name, value in record.items()}
@@ -81,7 +88,7 @@ def find_columns(names: Sequence[object], options: Options) -> Columns | None:
     rest = [name for name in keys if name not in (label, soft)]
     choices = [tuple(map(key, texts)) for texts in ([options.text_columns] if options.text_columns else _TEXTS)]
     texts = next((choice for choice in choices if set(choice) <= set(rest)), None)
-    if texts is None and (label or soft) and len(rest) == 1:
+    if texts is None and (label or soft) and len(rest) == 1 and not _NUMBERING.fullmatch(rest[0]):
         texts = (rest[0],)
     return Columns(texts, label, soft) if texts else None
 

@@ -95,8 +95,7 @@ class Table:
                     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
                     if columns := find_columns(cells, self._options):
                         found.append(_Layout(separator, cells, number, columns))
-        # A title may be called "Sentences" too, and a row may hold the word "class".
-        sure = [each for each in found if each.columns.label and find_columns(each.columns.texts, Options(1))]
+        sure = [each for each in found if each.columns.is_unmistakable]
         is_plain = self._path.suffix.lower() == ".txt"
         if is_plain and not sure and not any(each.line == lines[0][0] for each in found):
             if not any("\t" in line for _, line in lines):

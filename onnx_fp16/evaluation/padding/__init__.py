@@ -15,12 +15,10 @@ from onnx import ModelProto
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.arguments import positive
-from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.evaluation.padding.axes import Wanted
 from onnx_fp16.evaluation.padding.fill import Cuts, cut
 from onnx_fp16.evaluation.padding.padder import MULTIPLE, Padder
 from onnx_fp16.graph.mend import mend
-from onnx_fp16.graph.types import HALF
 from onnx_fp16.pipeline.run import checked_config, start_run
 from onnx_fp16.precision.flow import Flow
 from onnx_fp16.runtime.runner import Runner
