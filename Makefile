@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+# More extras for the environment, such as EXTRAS=export,webgpu. Tests that need a missing one skip.
+EXTRAS ?=
+
+BIN := $(VENV)/bin
+comma := ,
+
+.PHONY: demo test test-all test-interop lint install
+
+install:
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[test$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+
+demo: install
+	$(BIN)/onnx-fp16 optimize hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx -o build/minilm.fp16.onnx --force
+
+test: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Every one of onnx's node tests, and 1,000 damaged files, where `test` runs a seeded share.
+test-all: install
+	ONNX_FP16_ALL_CASES=1 $(BIN)/pytest --capture no --quiet tests/conformance
+
+test-interop: EXTRAS = export
+test-interop: install
+	PATH="$(abspath $(BIN)):$$PATH" tests/interop/run
+
+lint: EXTRAS = dev
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
