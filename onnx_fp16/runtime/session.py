@@ -25,7 +25,8 @@ from onnx_fp16.storage.scratch import Scratch
 Feed = dict[str, Any]
 Outputs = dict[str, Any]
 
-_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*/onnxruntime_src/\S+ (\S+ )?\S+\([^)]*\)+( const)? ")
+# Status codes, and the C++ source line and signature that raised.
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*/onnxruntime_src/\S+ [^(]*\([^)]*\)\S*( const)? ")
 _numbers = itertools.count(1)
 _local = threading.local()
 

@@ -12,8 +12,10 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import IO, Any
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -55,11 +57,12 @@ class Worker:
         if provider == "cuda":
             _preload_cuda()
             wanted, providers = CUDA, [(CUDA, {"use_tf32": int(as_deployed)}), CPU]
+            session = self.ort.InferenceSession(model, options, providers, enable_fallback=0)
         else:
-            device = _webgpu_device()
-            wanted, providers = device.ep_name, None
-            options.add_provider_for_devices([device], {})
-        session = self.ort.InferenceSession(model, options, providers, enable_fallback=0)
+            with _diverted_stderr():  # Dawn, the library under WebGPU, talks of its limits there.
+                wanted = _webgpu_device().ep_name
+                options.add_provider_for_devices([_webgpu_device()], {})
+                session = self.ort.InferenceSession(model, options, enable_fallback=0)
         if session.get_providers()[0] != wanted:  # Even without fallback it only logs this.
             raise RuntimeError(f"onnxruntime fell back from {wanted} to the CPU")
         self.sessions[number] = session
@@ -68,9 +71,7 @@ class Worker:
 
     def explain_open(self, *arguments: Any) -> str:
         """What onnxruntime logs while it opens a session: only there does it name a missing library."""
-        with tempfile.TemporaryFile() as log:
-            saved = os.dup(2)
-            os.dup2(log.fileno(), 2)
+        with _diverted_stderr() as log:
             self.ort.set_default_logger_severity(3)
             try:
                 self.open(0, *arguments)
@@ -78,8 +79,6 @@ class Worker:
                 os.write(2, f"\n{error}".encode())
             finally:
                 self.ort.set_default_logger_severity(4)
-                os.dup2(saved, 2)
-                os.close(saved)
                 self.close(0)
             log.seek(0)
             return log.read().replace(b"\0", b"").decode(errors="replace")
@@ -121,6 +120,18 @@ def _time_bound(session: Any, binding: Any) -> float:
     session.run_with_iobinding(binding)
     binding.synchronize_outputs()
     return time.perf_counter() - start
+
+
+@contextmanager
+def _diverted_stderr() -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as log:
+        saved = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
 @cache
