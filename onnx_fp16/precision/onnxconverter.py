@@ -20,6 +20,7 @@ from onnx_fp16.precision.flow import Flow, Step
 from onnx_fp16.precision.operators import CONTROL, HALF_MAX
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.precision.rewrites import shield_layer_norms
+from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.storage.writer import MAX_INLINE_BYTES, in_memory, stored_size
@@ -35,7 +36,7 @@ def apply_with_library(model: ModelProto, plan: Plan, scratch: Scratch) -> Model
     flow = Flow(edit.copy(model))
     saturate(flow, plan, scratch)
     wishes = _Wishes(flow, plan)
-    halved = {wishes.results.get(name, name) for name in plan.half_tensors}
+    halved = {wishes.results.get(name, name) for name, shift in plan.half_tensors.items() if not shift}
     exact = {name: stored for name, stored in stored_tensors(flow.model).items() if name not in halved}
     try:
         with warnings.catch_warnings():
@@ -50,10 +51,12 @@ def apply_with_library(model: ModelProto, plan: Plan, scratch: Scratch) -> Model
             )
     except Exception as error:  # It raises whatever its own code runs into.
         raise InputError(f"onnxconverter-common fails on this model: {error!r}. Use --converter native.") from None
-    # It converts whatever an unblocked node reads, Resize's scales for one.
+    # It stores a tensor as its readers compute, which is wrong for Resize's scales and wasteful for weights.
     for name, stored in stored_tensors(converted).items():
         if name in exact:
             stored.tensor.CopyFrom(exact[name].tensor)
+        elif stored.tensor.data_type == TensorProto.FLOAT:
+            tensors.convert(stored.tensor, TensorProto.FLOAT16)
     wishes.enforce(converted)
     context = Context(converted, frozenset(), scratch)
     for tidy in (simplify_casts, bypass_identities, merge_duplicates):

@@ -69,7 +69,8 @@ class Planner:
         findings = findings or Findings()
         kept = dict(self.static)
         for key, keep in findings.kept.items():
-            if key not in self.allowed and (key not in kept or keep.exact > kept[key].exact):
+            # What was measured says more than a rule does, unless the rule also keeps the weights.
+            if key not in self.allowed and not (key in kept and kept[key].exact):
                 kept[key] = keep
         kept |= self._unmasked(kept, findings)
         rescaled = {key: rescale for key, rescale in findings.rescaled.items() if key not in kept}

@@ -63,7 +63,9 @@ def join_regions(
         )
 
     for step in reversed(list(joined)):
-        if any(has_half_reader(port.value) for port in step.writes):
+        # Joining a last layer saves nothing, since its weights would need a cast instead.
+        ends_model = not flow.outputs.isdisjoint(step.outputs) and _weights(flow, step) > 1
+        if ends_model or any(has_half_reader(port.value) for port in step.writes):
             del joined[step]
     # What lies only between the model's inputs and outputs is to be converted.
     return {
@@ -81,4 +83,8 @@ def _widens(flow: Flow, step: Step) -> bool:
 def _is_cheap(flow: Flow, step: Step) -> bool:
     if step.op in MATRIX or step.op in CONTROL or reads_any_precision(step) or _widens(flow, step):
         return False
-    return all(flow.stored[port.value].size <= _CHEAP_WEIGHTS for port in step.reads if port.value in flow.stored)
+    return _weights(flow, step) <= _CHEAP_WEIGHTS
+
+
+def _weights(flow: Flow, step: Step) -> int:
+    return max((flow.stored[port.value].size for port in step.reads if port.value in flow.stored), default=0)

@@ -63,6 +63,13 @@ CASES = {
     "scales that onnxruntime would fold": case(
         "a = Mul(h, s) t = Transpose(h) b = Mul(t, s) y = MatMul(a, b)", X * 2000, "Mul Transpose Mul", s=1 / 8192
     ),
+    "dynamic quantisation": case(
+        """q, step, zero = DynamicQuantizeLinear(h) p = MatMulInteger(q, codes, zero) f = Cast<to=1>(p)
+           s = Mul(step, unit) r = Mul(f, s) y = MatMul(r, w)""",
+        kept="DynamicQuantizeLinear Cast Mul Mul",
+        codes=np.full((48, 48), 127, np.int8),
+        unit=1e-3,
+    ),
     "no kernel": case("a = Atan(h) y = MatMul(a, w)", kept="Atan"),
     "between two regions": case("a = Atan(h) n = Neg(a) b = Atan(n) y = MatMul(b, w)", kept="Atan Neg Atan"),
     "running total": case(

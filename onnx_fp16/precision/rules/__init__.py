@@ -9,6 +9,7 @@ from onnx_fp16.precision.rules import counting, kernels, sums, weights
 RULES = (
     kernels.without_half_kernel,
     kernels.quantisers,
+    kernels.integer_products,
     weights.vanishing_weights,
     weights.batchnorm_variance,
     weights.folded_scales,
