@@ -27,7 +27,10 @@ def graph_name(source: PurePosixPath, config: OptimizationConfig) -> str:
 
 def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], config: OptimizationConfig) -> None:
     """Put beside the converted `graphs` all that their users' libraries read."""
+    needs_code = config.trust_remote_code or "auto_map" in folder.config
     for file in folder.companions():
+        if file.suffix == ".py" and not needs_code:
+            continue
         (staging / file).parent.mkdir(parents=True, exist_ok=True)
         try:
             # Byte for byte: saved again by a newer library, they crash an older one.

@@ -22,6 +22,7 @@ def export_pretrained(
 
     Gives each file's worst error against torch, if that was checked, and the samples it was checked on.
     """
+    preprocessor.folder.refuse_pickles()
     checkpoint = Checkpoint(preprocessor.folder, preprocessor, config.trust_remote_code)
     task = choose_task(checkpoint, config.task)
     advance(f"export for {task.name}")

@@ -98,9 +98,16 @@ class ModelFolder:
             files = [file for file in files if file.parent in homes]
         return [f for f in files if _is_companion(f.name) or (f.parent in heads and f.suffix == ".safetensors")]
 
-    def refuse_pickled_modules(self) -> None:
+    def refuse_pickles(self) -> None:
+        """Stop before a library falls back to a pickle for some of the weights."""
+        index = self.read_json(str(self.backbone.relative_to(self.path) / _CHECKPOINTS[1]))
+        shards = map(str, dict(index.get("weight_map") or {}).values())
+        if others := sorted(shard for shard in shards if not shard.endswith(".safetensors")):
+            raise _no_model(self.name, others)
         for module in self.modules[1:]:
             names = [path.name for path in (self.path / module).glob("*")]
+            if "in_features" in self.read_json(f"{module}/config.json"):
+                names.append("pytorch_model.bin")  # Where a dense layer's are otherwise. It is never fetched.
             if "model.safetensors" not in names and any(name.endswith(_PICKLES) for name in names):
                 raise _no_model(f"{self.name}/{module}", names)
 

@@ -66,3 +66,12 @@ def test_weights_that_were_cut_short_are_explained(tmp_path):
 
     with pytest.raises(InputError, match=r"source could not be loaded.*Safetensor"):
         optimize(tmp_path / "source", tmp_path / "out")
+
+
+def test_an_index_that_points_to_a_pickle_is_refused(tmp_path):
+    source = tiny_models.bert(tmp_path / "source")
+    (source / "model.safetensors").rename(source / "shard.bin")
+    (source / "model.safetensors.index.json").write_text('{"weight_map": {"pooler.dense.bias": "shard.bin"}}')
+
+    with pytest.raises(InputError, match=r"shard.bin, a pickle"):
+        optimize(source, tmp_path / "out")

@@ -65,6 +65,7 @@ def out(tmp_path):
 
 def test_an_exported_folder_converts_without_the_extra_and_is_not_changed(source, out):
     (source / "vocab.txt").write_text("?\n")
+    (source / "train.py").touch()
     before = contents(source)
 
     result = command_without_extra(source, "-o", out)

@@ -18,7 +18,7 @@ soundfile = pytest.importorskip("soundfile", reason=tiny_models.NEEDS_EXTRA)
         ("a.txt", "café\ntwo words"),
         ("a.TXT", "\ufeffcafé\r\n\r\n two words \r\n\r\n"),
         ("a.txt", "café\rtwo words\r"),
-        ("a.jsonl", '"café"\n\n{"text": "two words", "label": 1}\n'),
+        ("a.jsonl", '"café"\n\n{"text": "two words", "label": 1}\n{"text": ""}\n{"text": null}'),
         ("a.JSONL", '\ufeff{"Text": "café"}\r\n{"sentence": "two words"}\r\n'),
     ],
 )

@@ -13,7 +13,6 @@ from onnx_fp16.export.tracing import Computation, Exported, Tensors
 def export_sentence_model(checkpoint: Checkpoint) -> Exported:
     require("Exporting a sentence-transformers model", "sentence_transformers")
     folder = checkpoint.folder
-    folder.refuse_pickled_modules()
     with explained(f"{folder.name} could not be loaded by sentence-transformers"), quietly():
         from sentence_transformers import SentenceTransformer
 

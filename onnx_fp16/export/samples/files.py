@@ -52,11 +52,11 @@ def read_texts(path: Path) -> list[Text]:
     if "\0" in content:
         raise InputError(f"{path} holds NUL bytes, so it is UTF-16 or not text. Save it as UTF-8.")
     lines = [(number, line.strip()) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
-    if not lines:
+    is_json = path.suffix.lower() == ".jsonl"
+    texts = [_parse_record(line, f"{path}, line {number}") if is_json else line for number, line in lines]
+    if not any(texts):
         raise InputError(f"{path} holds no text. Expected one example a line.")
-    if path.suffix.lower() == ".jsonl":
-        return [_parse_record(line, f"{path}, line {number}") for number, line in lines]
-    return [line for _, line in lines]
+    return [text for text in texts if text]
 
 
 def _parse_record(line: str, place: str) -> Text:
@@ -65,9 +65,9 @@ def _parse_record(line: str, place: str) -> Text:
     except ValueError as error:
         raise InputError(f"{place} is not JSON: {error}. Expected one JSON value a line.") from error
     fields = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {"text": record}
-    texts = {key: value for key, value in fields.items() if isinstance(value, str) and value.strip()}
+    texts = {key: (value or "").strip() for key, value in fields.items() if isinstance(value, str | None)}
     for first, second in _TEXT_KEYS:
-        if first in texts and second in texts:
+        if texts.get(first) and texts.get(second):
             return texts[first], texts[second]
     for key in _SINGLE_KEYS:
         if key in texts:
