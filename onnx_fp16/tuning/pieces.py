@@ -23,6 +23,8 @@ class Unit:
     keys: tuple[str, ...]
     weights: float
     cost: float
+    has_layer: bool
+    """Whether one of them applies learned weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,5 +90,5 @@ def find_units(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tuple
     for group in groups.values():
         weights = sum(map(rounded_weights, group)) / all_weights
         cost = weights + sum(work.get(step.key, 0) for step in group) / all_work + _ALL_STEPS * len(group) / len(steps)
-        units.append(Unit(tuple(step.key for step in group), weights, cost))
+        units.append(Unit(tuple(step.key for step in group), weights, cost, any(map(planner.facts.is_layer, group))))
     return tuple(units)

@@ -77,6 +77,7 @@ class _Search:
             self.best = everything
         if self.floor > 1:
             return  # What is still in fp16 is so because the user asked for it.
+        self.spare_layers()
         pieces = self.locate(self.trials.budget * _LOCATING)
         scores = {0: self.whole.score, len(pieces): self.floor}
 
@@ -99,6 +100,20 @@ class _Search:
                     count, aim, forecast = fewer, plainer, math.inf
         self.take_back(pieces[:count], aim, forecast - self.risk(pieces[count:]))
 
+    def spare_layers(self) -> None:
+        """If fp32 between the layers is enough, as for attention scores in every block, look only there.
+
+        Bisecting would not find that, since every stretch of the graph has some of the error.
+        """
+        between = Piece(tuple(unit for unit in self.whole.units if not unit.has_layer), self.whole.score)
+        if 0 < len(between.units) < len(self.whole.units):
+            findings = self.trials.keeping([between])
+            if (score := self.trials.score(findings, give_up_above=AIM)) <= AIM:
+                self.whole, self.trials.units, self.best, self.floor = between, between.units, findings, score
+
+    def is_worth_splitting(self, piece: Piece) -> bool:
+        return len(piece.units) > 1 and piece.cost > self.trials.least_stake
+
     def risk(self, pieces: list[Piece]) -> float:
         return sum(piece.risk(self.floor) for piece in pieces)
 
@@ -106,7 +121,7 @@ class _Search:
         """Pieces that make up the whole, those with the most risk for their cost first."""
         pieces = [self.whole] if self.whole.units else []
         while self.trials.runs + 2 <= runs:
-            harmful = [piece for piece in pieces if len(piece.units) > 1 and self.risk([piece]) > _NEGLIGIBLE**2]
+            harmful = [p for p in pieces if self.is_worth_splitting(p) and self.risk([p]) > _NEGLIGIBLE**2]
             if not harmful:
                 break
             # Splitting gains most where a piece is both harmful and dear.
@@ -134,7 +149,7 @@ class _Search:
             others = [other for other in exact if other is not piece]
             if holds(trials.keeping(others, widened), piece):
                 exact = others
-            elif len(piece.units) > 1 and trials.budget - trials.runs > 3 * len(pending) + 6:
+            elif self.is_worth_splitting(piece) and trials.budget - trials.runs > 3 * len(pending) + 6:
                 halves = [trials.alone(units) for units in piece.halves()]
                 exact, pending = others + halves, pending + halves
                 self.best = trials.keeping(exact, widened)

@@ -27,6 +27,8 @@ class Trials:
         self.planner, self.findings, self.judge, self.realise = planner, findings, judge, realise
         self.units = find_units(planner, planner.plan(findings), measure_work(judge, planner.flow))
         self.budget, self.runs = planner.config.repair_runs, 0
+        self.least_stake = min(sum(stored.size for stored in planner.flow.stored.values()) / 1e10, 0.05)
+        """The cost below which a piece is not worth more runs. Those of a large model are slow."""
         # Probes are long, and fp32 does not spoil one that was finite. The final check runs them all.
         self._samples = [sample for sample, score in first.scores().items() if score > 1 or not sample.is_probe]
         informative = [sample for sample, score in first.scores().items() if score > 0]

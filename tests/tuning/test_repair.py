@@ -43,6 +43,14 @@ def test_weights_whose_rounding_is_the_cause_stay_fp32(convert):
     assert np.array_equal(stored(model)["big"], big)
 
 
+def test_an_error_in_every_block_is_mended_between_the_layers(convert):
+    blocks = [f"a{n} = MatMul(h{n}, w{n}) b{n} = Add(a{n}, far) h{n + 1} = Sub(b{n}, far)" for n in range(8)]
+    text = f"(float[N,48] h0) => (float[N,48] h8) {{ {' '.join(blocks)} }}"
+    source = parse(text, far=100.0, **{f"w{n}": matrix(seed=n) for n in range(8)})
+    _, report = convert(source, {"h0": normal(4, 48)}, repair_runs=4)
+    assert (report.fp16_flop_share, report.fp32_weights) == (1, [])
+
+
 def test_a_repaired_end_is_left_alone_the_next_time(convert):
     big = matrix(seed=20) * 300
     text = (

@@ -134,7 +134,9 @@ def _values(spec: Input, shape: tuple[int, ...], recipe: Recipe, length: int, rn
             return rng.integers(0, 256 if spec.dtype == np.uint8 and not recipe.positive else 2, shape)
     if is_setting or recipe.positive:
         return rng.uniform(0.5 if is_setting else 0.05, 1, shape)
-    return rng.standard_normal(shape, np.float32)
+    # Another model's states are small. At a scale of 1, attention over them is chaotic even in fp32.
+    is_state = "hidden_state" in spec.name.lower() or "embed" in spec.name.lower()
+    return rng.standard_normal(shape, np.float32) * (0.1 if is_state else 1)
 
 
 def _real_tokens(shape: tuple[int, ...], recipe: Recipe) -> np.ndarray:
