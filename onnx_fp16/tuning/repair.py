@@ -27,11 +27,13 @@ AIM = 0.5
 """For the samples, since other inputs will be worse."""
 
 _FORECAST = 0.7  # For what the pieces left in fp16 are expected to give on other inputs.
+_BARELY = 0.75
 _NEGLIGIBLE = 0.05
 _LOCATING = 0.55  # Of the budget.
 
 # Costs, where all weights are 1 and all matrix work is 1.
 _DEAREST_MARGIN = 0.75
+_CHEAP = 0.2
 _NEARLY_FREE = 0.01
 
 
@@ -61,14 +63,18 @@ class _Search:
         self.best, self.floor = trials.findings, 0.0
 
     def widen_margin(self) -> None:
-        """The model passes narrowly, and may not on other inputs. Buy what margin is nearly free."""
+        """The model passes narrowly, and may not on other inputs. Buy what margin is cheap."""
         self.trials.budget //= 4
+        affordable = _CHEAP if self.whole.score > _BARELY else _NEARLY_FREE
         chosen: list[Piece] = []
-        for piece in self.locate(self.trials.budget - 1):
-            if piece.risk(0.0) > _NEGLIGIBLE**2 and total_cost([*chosen, piece]) <= _NEARLY_FREE:
+        for piece in self.locate(self.trials.budget - 4):
+            if piece.score > _NEGLIGIBLE and total_cost([*chosen, piece]) <= affordable:
                 chosen.append(piece)
-        if chosen and self.trials.score(findings := self.trials.keeping(chosen)) < self.whole.score:
-            self.best = findings
+        least = self.whole.score
+        for count in sorted({math.ceil(len(chosen) * quarters / 4) for quarters in (1, 2, 3, 4)} - {0}):
+            findings = self.trials.keeping(chosen[:count])
+            if least > AIM and (score := self.trials.score(findings, give_up_above=least)) < least:
+                self.best, least = findings, score
 
     def mend(self) -> None:
         everything = self.trials.keeping([self.whole])
