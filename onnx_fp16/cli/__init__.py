@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -49,5 +50,6 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # A large graph is millions of objects that all stay alive.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it cleans up.
     app(spread_lists(sys.argv[1:]), prog_name="onnx-fp16")

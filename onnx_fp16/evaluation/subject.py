@@ -19,7 +19,7 @@ from onnx_fp16.export.work_list import work_list
 from onnx_fp16.graph.mend import mend
 from onnx_fp16.pipeline import is_folder_source
 from onnx_fp16.pipeline.run import Run
-from onnx_fp16.precision.census import weight_shares
+from onnx_fp16.precision.census import weight_shares, weights
 from onnx_fp16.precision.flow import Flow
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.reader import Loaded, load
@@ -49,7 +49,7 @@ class Subject:
 
     @cached_property
     def is_half(self) -> bool:
-        return weight_shares(self.flow)[0] > 0
+        return weight_shares(self.flow, weights(self.flow.model))[0] > 0
 
     @cached_property
     def folders(self) -> list[ModelFolder]:

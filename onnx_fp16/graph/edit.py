@@ -12,6 +12,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from onnx_fp16.graph import walk
 
+_FALLBACK_OPSET = 13  # For a model that has only ai.onnx.ml operators.
+
 
 class Names:
     """Hands out names that are not taken."""
@@ -40,13 +42,15 @@ class Builder:
 
     def __init__(self, model: ModelProto) -> None:
         self.model = model
-        self.opset = walk.opset(model)
+        self.opset = walk.opset(model) or _FALLBACK_OPSET
         self.names = Names.of(model)
         self._nodes: list[NodeProto] = []
         self._constants: dict[tuple[object, ...], str] = {}
 
     def __call__(self, op: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
         """Add a node with one output, and return that."""
+        if not walk.opset(self.model):
+            self.model.opset_import.append(helper.make_opsetid("", self.opset))
         output = output or self.names.fresh(op.lower())
         name = self.names.fresh(f"{output}/{op}")
         self._nodes.append(helper.make_node(op, inputs, [output], name, **attributes))

@@ -36,8 +36,6 @@ def mend(loaded: Loaded, config: OptimizationConfig | None = None, *, check_type
         if config:
             selection.mark(model, config)
         model = functions.inline(model)
-        if not walk.opset(model):  # Casts need it.
-            model.opset_import.append(helper.make_opsetid("", 13))
         validate.check_nodes(model)
         _Renamer(model).graph(model.graph, ChainMap())
         signatures = Signatures(model)

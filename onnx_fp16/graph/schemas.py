@@ -56,7 +56,9 @@ _UNKNOWN = Formal("", None, frozenset())
 
 
 def _at(formals: tuple[Formal, ...], index: int) -> Formal:
-    return formals[min(index, len(formals) - 1)] if formals else _UNKNOWN  # The last may be variadic.
+    if index < len(formals):
+        return formals[index]
+    return formals[-1] if formals else _UNKNOWN  # The last may be variadic.
 
 
 @cache

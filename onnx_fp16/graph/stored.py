@@ -15,7 +15,7 @@ from onnx_fp16.storage import tensors
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Stored:
     name: str
     tensor: TensorProto

@@ -5,7 +5,7 @@ ONNX's own inference stops at the first operator of onnxruntime's, and trusts st
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 
 import onnx
@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, help
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.schemas import Signature, Signatures
-from onnx_fp16.graph.stored import stored_tensors
+from onnx_fp16.graph.stored import Stored, stored_tensors
 
 FLOAT = "tensor(float)"
 HALF = "tensor(float16)"
@@ -23,6 +23,8 @@ TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 """Attributes in which an operator names the element type of its output."""
 
 INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
+
+Visit = Callable[[NodeProto, dict[str, str]], None]
 
 _ELEMENTS = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
 _ELEMENT_NAMES = {number: name for name, number in _ELEMENTS.items()}
@@ -70,23 +72,25 @@ def parse(text: str) -> TypeProto:
     return helper.make_tensor_type_proto(_ELEMENTS[inner or kind], None)
 
 
-def infer_types(model: ModelProto, visit: Callable[[NodeProto, dict[str, str]], None] | None = None) -> dict[str, str]:
+def infer_types(
+    model: ModelProto, visit: Visit | None = None, stored: Mapping[str, Stored] | None = None
+) -> dict[str, str]:
     """Types by value name. A value whose type nothing tells is left out.
 
-    `visit` may change a node before its outputs are inferred.
+    `visit` may change a node before its outputs are inferred. `stored` saves finding those tensors again.
     """
     inference = _Inference(model, visit)
+    for name, held in (stored or stored_tensors(model)).items():
+        inference.note(name, tensor_type(held.tensor.data_type))
     inference.graph(model.graph, [])
     return inference.types
 
 
 class _Inference:
-    def __init__(self, model: ModelProto, visit: Callable[[NodeProto, dict[str, str]], None] | None) -> None:
+    def __init__(self, model: ModelProto, visit: Visit | None) -> None:
         self.model, self.visit = model, visit
         self.signatures = Signatures(model)
         self.types: dict[str, str] = {}
-        for name, stored in stored_tensors(model).items():
-            self.note(name, tensor_type(stored.tensor.data_type))
 
     def note(self, name: str, found: str | None) -> None:
         if name and found:

@@ -33,15 +33,17 @@ def check_envelope(model: ModelProto) -> None:
 
 
 def check_nodes(model: ModelProto) -> None:
-    signatures = Signatures(model)
+    signatures, opset = Signatures(model), walk.opset(model)
 
     def check(graph: GraphProto, depth: int) -> None:
         if depth > MAX_NESTING:
             raise InputError(TOO_DEEP)
         for node in graph.node:
+            if walk.op(node) == node.op_type and not opset:
+                raise InputError(f"node {walk.label(node)!r} is of ONNX's own domain, whose opset it does not name.")
             signature = signatures(node)
             if signature and signature.onnx_schema:
-                problem = _schema_problem(node, signature) or _body_problem(node, walk.opset(model))
+                problem = _schema_problem(node, signature) or _body_problem(node, opset)
                 if problem:
                     raise InputError(f"node {walk.label(node)!r} ({node.op_type}) {problem}.")
             for inner in walk.subgraphs(node):
@@ -51,7 +53,7 @@ def check_nodes(model: ModelProto) -> None:
 
 
 def check_types(model: ModelProto, found: dict[str, str]) -> None:
-    if walk.opset(model) < MIN_OPSET and types.FLOAT in found.values():
+    if 0 < walk.opset(model) < MIN_OPSET and types.FLOAT in found.values():
         raise InputError(
             f"its opset is {walk.opset(model)}, and onnxruntime needs {MIN_OPSET} or later. "
             "Raise it with onnx.version_converter."

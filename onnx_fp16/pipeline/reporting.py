@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+
+from onnx import TensorProto
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.selection import Selection
-from onnx_fp16.graph.types import FLOAT, HALF
 from onnx_fp16.pipeline.attempt import Attempt
+from onnx_fp16.pipeline.per_node import kept_nodes, layers, rescaled_nodes
 from onnx_fp16.pipeline.run import Run
 from onnx_fp16.pipeline.verdict import Checked
 from onnx_fp16.precision import census, work
-from onnx_fp16.precision.flow import Flow, Step
-from onnx_fp16.precision.plan import Keep, Plan
-from onnx_fp16.precision.planner import OFF, Planner
-from onnx_fp16.precision.regions import reads_any_precision
-from onnx_fp16.report import KeptNode, Layer, Report, RescaledNode
+from onnx_fp16.precision.flow import Flow
+from onnx_fp16.precision.planner import Planner
+from onnx_fp16.report import KeptNode, Report
 from onnx_fp16.runtime.session import RunError
 from onnx_fp16.runtime.workload import measure_work
 from onnx_fp16.storage.reader import Loaded
-from onnx_fp16.tuning.overflow import peaks_without_masks
-from onnx_fp16.tuning.ranges import Range, measure_ranges
 
 _WEBGPU_NOTE = "WebGPU accumulates in fp16, so its rounding error is larger than CUDA's."
 
@@ -39,28 +36,17 @@ def of_conversion(run: Run, source: Loaded, result: Attempt) -> Report:
         idle := [s for s in planner.steps if s.writes and not any(p.value in ranges for p in s.writes)]
     ):
         run.notes.append(f"{len(idle)} nodes, such as {walk.label(idle[0].node)!r}, got no values and are unchecked.")
-    rescaled = [
-        RescaledNode(
-            walk.label(step.node),
-            step.inputs[found.weight],
-            found.shifts[found.weight],
-            found.shifts[1 - found.weight],
-            found.reason,
-        )
-        for step in planner.steps
-        if (found := result.plan.rescaled.get(step.key))
-    ]
     return replace(
         report,
         verdict="failed" if failures else report.verdict,
         failures=failures,
         casts_added=census.casts_added(flow, candidate),
-        kept_fp32=list(_kept_nodes(flow, result.plan)) if run.config.fp16 else [],
-        rescaled=rescaled,
+        kept_fp32=list(kept_nodes(flow, result.plan)) if run.config.fp16 else [],
+        rescaled=list(rescaled_nodes(flow, result.plan)),
         optimizations=result.optimizations,
         fusions=result.fusions,
         repair_runs=result.repair_runs,
-        layers=_layers(planner, checked, ranges, result.plan) if checked and run.config.trace else [],
+        layers=layers(planner, checked, ranges, result.plan) if checked and run.config.trace else [],
     )
 
 
@@ -74,7 +60,7 @@ def of_comparison(run: Run, source: Loaded, candidate: Loaded, checked: Checked)
         output=candidate.name,
         casts_added=census.casts_added(checked.judge.reference, flow) if flow else 0,
         kept_fp32=[KeptNode(walk.label(step.node), step.node.op_type, reason, reason) for step in wide],
-        layers=_layers(Planner(reference, OptimizationConfig(), Selection()), checked, None, None)
+        layers=layers(Planner(reference, OptimizationConfig(), Selection()), checked, None, None)
         if run.config.trace
         else [],
     )
@@ -83,10 +69,11 @@ def of_comparison(run: Run, source: Loaded, candidate: Loaded, checked: Checked)
 def _common(
     run: Run, source: Loaded, candidate: Flow | None, size: int, checked: Checked | None, expects_half: bool
 ) -> Report:
-    stored, widened = census.weight_shares(candidate) if candidate else (0.0, 0.0)
+    weights = census.weights(candidate.model) if candidate else []
+    stored, widened = census.weight_shares(candidate, weights) if candidate else (0.0, 0.0)
     work_share = _work_share(candidate, checked) if candidate else 0.0
     if expects_half and candidate:
-        _warn_if_mostly_fp32(run.config, candidate, stored - widened, work_share)
+        _warn_if_mostly_fp32(bool(weights) and run.config.weights_precision != "float32", stored - widened, work_share)
     report = Report(
         verdict="unverified",
         source=source.name,
@@ -98,7 +85,7 @@ def _common(
         runtime={"version": None, "device": None},
         bytes_before=source.size,
         bytes_after=size,
-        fp32_weights=[weight.name for weight in census.fp32_weights(candidate.model)] if candidate else [],
+        fp32_weights=[weight.name for weight in weights if weight.data_type == TensorProto.FLOAT],
         notes=run.notes,
         warnings=run.warnings,
         seconds=run.stage.seconds,
@@ -135,8 +122,7 @@ def _work_share(candidate: Flow, checked: Checked | None) -> float:
     return work.half_share(candidate, work.estimate_work(candidate))
 
 
-def _warn_if_mostly_fp32(config: OptimizationConfig, candidate: Flow, weights: float, matrix_work: float) -> None:
-    has_weights = bool(census.weights(candidate.model)) and config.weights_precision != "float32"
+def _warn_if_mostly_fp32(has_weights: bool, weights: float, matrix_work: float) -> None:
     if matrix_work < 0.5 or (has_weights and weights < 0.5):
         warn(
             f"Under half of the model ends in fp16: {weights:.0%} of its weights once loaded, and "
@@ -155,47 +141,3 @@ def _strictness(config: OptimizationConfig, candidate: Flow, left: list[str]) ->
     )
     more = f" Nor can {len(left) - 1} more." if left[1:] else ""
     return [f"weights_precision is float16, but {left[0]!r} cannot be stored so: {cause}.{more}"]
-
-
-def _kept_nodes(flow: Flow, plan: Plan) -> Iterator[KeptNode]:
-    for step in flow.steps:
-        keep = plan.kept.get(step.key) or _fixed_by_onnx(flow, step)
-        if keep and keep is not OFF and (keep.rule == "blocked" or not reads_any_precision(step)):
-            yield KeptNode(walk.label(step.node), step.node.op_type, keep.reason, keep.rule)
-
-
-def _fixed_by_onnx(flow: Flow, step: Step) -> Keep | None:
-    found = [flow.types.get(name, "") for name in (*step.inputs, *step.outputs)]
-    if step.flexible or not (step.reads or step.writes) or HALF in found:
-        return None
-    if not step.signature:
-        return Keep("unknown operator", f"nothing is known of {step.op}, so its values keep their types")
-    if any(text and not text.startswith("tensor") for text in found):
-        return Keep("sequence, optional or map", "Cast converts no sequence, optional or map")
-    return Keep("no fp16 form", f"{step.op}, as opset {step.signature.version} defines it, takes no fp16 here")
-
-
-def _layers(planner: Planner, checked: Checked, ranges: Mapping[str, Range] | None, plan: Plan | None) -> list[Layer]:
-    if not checked.candidate:
-        return []
-    peaks = peaks_without_masks(planner, measure_ranges(checked.judge, planner.flow) if ranges is None else ranges)
-    by_node = {step.node.name: step.key for step in checked.candidate.steps if step.node.name}
-    layers = []
-    for step in planner.flow.steps:
-        if step.writes:
-            value = step.writes[0].value
-            theirs = checked.candidate.types.get(by_node.get(step.node.name, value))
-            if not plan and theirs is None:  # The other converter left no trace of the node.
-                continue
-            wide = step.key in plan.kept or not step.flexible if plan else theirs == FLOAT
-            precision = "rescaled" if plan and step.key in plan.rescaled else "float32" if wide else "float16"
-            layers.append(
-                Layer(
-                    walk.label(step.node),
-                    step.node.op_type,
-                    precision,
-                    peaks.get(value),
-                    checked.errors_along_graph.get(value),
-                )
-            )
-    return layers

@@ -48,9 +48,8 @@ def fp32_weights(model: ModelProto) -> list[Weight]:
     return [weight for weight in weights(model) if weight.data_type == TensorProto.FLOAT]
 
 
-def weight_shares(flow: Flow) -> tuple[float, float]:
+def weight_shares(flow: Flow, found: list[Weight]) -> tuple[float, float]:
     """The share of weights stored in fp16, and the share that is, but is widened as the model loads."""
-    found = weights(flow.model)
     total = sum(weight.size for weight in found)
     if not total:
         return float(HALF in flow.types.values()), 0.0

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
@@ -58,8 +59,8 @@ class Step:
 class Flow:
     def __init__(self, model: ModelProto) -> None:
         self.model = model
-        self.types = infer_types(model)
         self.stored = stored_tensors(model)
+        self.types = infer_types(model, stored=self.stored)
         self.inputs = {value.name for value in model.graph.input} - {
             name for name, stored in self.stored.items() if not stored.overridable
         }
@@ -136,7 +137,7 @@ class Flow:
         self.home.update(dict.fromkeys(walk.defined_names(graph), graph))
         for node in graph.node:
             op = walk.op(node)
-            for inner in walk.subgraphs(node):
+            for inner in walk.subgraphs(node) if node.attribute else ():
                 yield from self._steps(inner)
             if op in CONTROL:
                 yield from (self._joint(node, *ends) for ends in _ends(node, walk.opset(self.model)))
@@ -157,7 +158,7 @@ class Flow:
             return step
         # Cast converts no container, so sequences, optionals and maps stay fp32 with what they hold.
         held = any("float" in text and not text.startswith("tensor") for text in found)
-        foreign_bodies = list(walk.subgraphs(node))
+        foreign_bodies = list(walk.subgraphs(node)) if node.attribute else []
         frozen = held or foreign_bodies or (HALF in found and op != "Cast")
         can_halve = _halvable(op, signature) if signature and not frozen else None
         for at, name in enumerate(inputs):
@@ -174,6 +175,7 @@ class Flow:
         return step
 
 
+@cache
 def type_attribute(op: str, signature: Signature) -> str | None:
     """The attribute that sets the type of the operator's output."""
     if op == "ConstantOfShape":
@@ -181,6 +183,7 @@ def type_attribute(op: str, signature: Signature) -> str | None:
     return next((name for name in TYPE_ATTRIBUTES if name in signature.attributes), None)
 
 
+@cache
 def _halvable(op: str, signature: Signature) -> Callable[[Formal], bool]:
     """A node must match a kernel as a whole, so where there is one it says what becomes fp16."""
     own = {formal.variable for formal in (*signature.inputs, *signature.outputs)}

@@ -35,7 +35,7 @@ def inspect_model(loaded: Loaded) -> Inspection:
     nodes = list(walk.nodes(flow.model.graph))
     precisions = Counter(_precision(flow, node) for node in nodes)
     targets = Counter(flow.types.get(walk.key(node)) for node in nodes if walk.op(node) in _CASTS)
-    stored, widened = census.weight_shares(flow)
+    stored, widened = census.weight_shares(flow, census.weights(flow.model))
     return Inspection(
         model=loaded.name,
         bytes=loaded.size,

@@ -142,6 +142,16 @@ def test_the_inputs_that_ir_3_lists_for_its_weights_are_converted(convert):
     assert [value.type.tensor_type.elem_type for value in model.graph.input] == [1, 10]
 
 
+def test_a_model_of_ml_operators_alone_imports_onnxs_own_only_for_casts(convert):
+    text = "(float[N,2] x) => (float[N,2] y) { y = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x) }"
+    source = parse(text, domains=["ai.onnx.ml"])
+    del source.opset_import[0]
+    assert convert(source)[0] == source
+    model, _ = convert(source, keep_io_types=False)
+    onnx.checker.check_model(model, full_check=True)
+    assert len(nodes(model, "Cast")) == 2
+
+
 def test_an_unknown_operator_stays_fp32_and_cannot_be_verified(convert):
     source, feed = case("u = acme.Twist(h, knob) y = MatMul(u, w)", domains=["acme"], knob=normal(3))
     with pytest.raises(InputError, match="does not know the operator acme.Twist. --no-verify"):

@@ -7,10 +7,11 @@ from onnx_fp16.graph.passes import Context
 
 
 def simplify_casts(context: Context) -> int:
-    found = types.infer_types(context.model)
+    casts = [node for node in walk.nodes(context.model.graph) if walk.op(node) in ("Cast", "CastLike")]
+    found = types.infer_types(context.model) if casts else {}
     changes = 0
-    for node in walk.nodes(context.model.graph):
-        if walk.op(node) not in ("Cast", "CastLike") or node.output[0] not in found:
+    for node in casts:
+        if node.output[0] not in found:
             continue
         target = found[node.output[0]]
         if found.get(node.input[0]) == target:
