@@ -43,6 +43,8 @@ def example_folder(tmp_path, monkeypatch):
 def test_python_examples_run(page):
     namespace = {"__name__": "example"}
     for code in blocks(page, "python"):
+        if "import torch" in code:
+            pytest.importorskip("torch", reason="needs the export extra")
         exec(compile(code, page.name, "exec"), namespace)
     for name, function in list(namespace.items()):
         if name.startswith("test_"):

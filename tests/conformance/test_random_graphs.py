@@ -72,7 +72,8 @@ class RandomGraph:
             lambda: add("Mul", pick(), self.constant(np.float32(self.random.choice([0.5, 0.1, 1e-9])))),
             lambda: add("Sub", pick(), add("ReduceMean", pick())),
             lambda: add("Where", add("Greater", pick(), pick()), pick(), self.weight()),
-            lambda: add("Cast", add("Cast", pick(), to=self.random.choice([F, D, I])), to=F),
+            # Without the Neg onnxruntime drops both casts, and a subgraph that reads the second then fails in fp32 too.
+            lambda: add("Cast", add("Neg", add("Cast", pick(), to=self.random.choice([F, D, I]))), to=F),
             lambda: add("Add", pick(), add("ConstantOfShape", add("Shape", pick()))),
             lambda: add("SequenceAt", add("SequenceConstruct", pick(), pick()), self.constant(np.int64(1))),
             lambda: add("Gather", self.weight(), add("ArgMax", pick(), keepdims=0)),
