@@ -57,7 +57,8 @@ def check_file(run: Run, judge: Judge, candidate: Loaded) -> Checked:
                 feed = retyped(judge.evidence.samples[0].feed.load(), declared_types(model))
                 session.run(in_first_rows(model, feed), timeout=judge.timeout)
         except (InputError, RunError) as error:
-            return Checked(judge, None, Outcome(fault=f"The fp16 model does not {doing}: {str(error).rstrip('.')}."))
+            cause = str(error).replace(str(candidate.path), candidate.path.name).rstrip(".")  # It may be staged.
+            return Checked(judge, None, Outcome(fault=f"The fp16 model does not {doing}: {cause}."))
         return Checked(judge, Flow(model), judge.compare(model))
 
 

@@ -103,6 +103,16 @@ class _Wishes:
         edit.rename(self.model, self.results)
         for name, inner in self.results.items():
             self.deliver(self.model.graph, inner, name, name in plan.half_io)
+        self.hold_casts()
+        self.own = {node.name for node in walk.nodes(self.model.graph)}
+
+    def hold_casts(self) -> None:
+        """The library deletes a Cast whose one reader is a Cast, blind to subgraphs. An idle reader prevents that."""
+        graph = self.model.graph
+        readers = [node for node in graph.node if node.op_type == "Cast" or any(walk.subgraphs(node))]
+        for name in dict.fromkeys(name for node in readers for name in walk.reads(node)):
+            idle = self.names.fresh(f"{name}_held")
+            graph.node.append(helper.make_node("Identity", [name], [idle], idle))
 
     def deliver(self, graph: GraphProto, inner: str, result: str, half: bool) -> None:
         """Pass a graph's result through a node, so that its type can be set like any input's."""
@@ -118,6 +128,7 @@ class _Wishes:
             for value in (*graph.input, *graph.output):
                 if value.name in self.declared:
                     declare(value, self.declared[value.name])
+        added = {node.output[0]: node.input[0] for node in walk.nodes(model.graph) if node.name not in self.own}
         casts = []
 
         def visit(node: NodeProto, found: dict[str, str]) -> None:
@@ -125,7 +136,14 @@ class _Wishes:
                 name_half_output(node, self.halved[node.name])
             for at, name in enumerate(node.input):
                 half = self.reads.get((node.name, at))
-                if half is not None and found.get(name) != (wanted := types.HALF if half else types.FLOAT):
+                if half is None:
+                    continue
+                wanted, uncast = types.HALF if half else types.FLOAT, name
+                while uncast in added:
+                    uncast = added[uncast]
+                if found.get(uncast) == wanted:  # The library rounds to fp16 even between two blocked nodes.
+                    node.input[at] = uncast
+                elif found.get(name) != wanted:
                     node.input[at] = build("Cast", name, to=TensorProto.FLOAT16 if half else TensorProto.FLOAT)
                     found[node.input[at]] = wanted
                     casts.append((scopes[node.name], build.take()))

@@ -90,6 +90,10 @@ class RandomGraph:
         graph = helper.make_graph(made, "random", [info("x"), info("flag", B, [])], outputs, self.stored)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
+    def feed(self):
+        x = self.values.uniform(-1, 1, (SIDE, SIDE)).astype(np.float32)
+        return {"x": x, "flag": np.array(self.values.random() < 0.5)}
+
     def settings(self, model):
         found = nodes(model)
         return {
@@ -105,6 +109,12 @@ class RandomGraph:
 
 def info(name, element=F, shape=(SIDE, SIDE)):
     return helper.make_tensor_value_info(name, element, shape)
+
+
+def assert_valid(model, feed, outputs):
+    onnx.checker.check_model(model, full_check=True)
+    results = run(model, retyped(feed, declared_types(model)))
+    assert [result.shape for result in results] == [(SIDE, SIDE)] * outputs
 
 
 def wasted_casts(model):
@@ -136,12 +146,16 @@ def test_the_result_is_valid_has_no_wasted_casts_and_converts_to_itself(seed, co
     source = maker.model()
     settings = maker.settings(source)
     once, _ = convert(source, verify=False, **settings)
-    onnx.checker.check_model(once, full_check=True)
-    feed = {"x": maker.values.uniform(-1, 1, (SIDE, SIDE)).astype(np.float32), "flag": np.array(seed % 2 == 0)}
-    assert [output.shape for output in run(once, retyped(feed, declared_types(once)))] == [(SIDE, SIDE)] * len(
-        source.graph.output
-    )
+    assert_valid(once, maker.feed(), len(source.graph.output))
     assert wasted_casts(once) == []
     twice, _ = convert(once, verify=False, **settings)
     assert onnx.printer.to_text(twice) == onnx.printer.to_text(once)
     assert twice == once
+
+
+@pytest.mark.parametrize("seed", range(200, 330))
+def test_onnxconverter_commons_result_is_valid_too(seed, convert):
+    maker = RandomGraph(seed)
+    source = maker.model()
+    model, _ = convert(source, verify=False, converter="onnxconverter-common", **maker.settings(source))
+    assert_valid(model, maker.feed(), len(source.graph.output))

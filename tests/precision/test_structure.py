@@ -107,6 +107,12 @@ def test_onnxconverter_commons_conversion_is_mended_until_it_passes(convert, nam
     assert set(runs_in(model, "MatMul")) == {"float16"}
 
 
+def test_onnxconverter_common_does_not_round_between_two_blocked_nodes(convert):
+    source, feed = case("a = Mul(h, x) b = Exp(a) c = Log(b) y = Relu(c)", feed={"x": normal(4, 48, scale=2.5)})
+    _, report = convert(source, feed, converter="onnxconverter-common", op_block_list=["Exp", "Log"], repair=False)
+    assert report.error < 3e-3
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if name != "types in attributes"])
 def test_blocking_every_node_at_level_0_gives_the_fp32_results_exactly(convert, name):
     source, feed = CASES[name]
