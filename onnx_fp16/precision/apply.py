@@ -63,6 +63,7 @@ class _Conversion:
             self.retype_outputs(step)
         for step in self.flow.steps:
             self.reuse_cast(step)
+        self.see_through_identities()
         for step in self.flow.steps:
             self.rewire(step)
         renames = self.deliver_outputs()
@@ -97,6 +98,22 @@ class _Conversion:
             self.twins[result, True, 0] = source
         elif ends == (FLOAT, HALF) and source not in self.half and self.flow.home[source] is self.flow.home[result]:
             self.twins.setdefault((source, True, 0), result)
+
+    def see_through_identities(self) -> None:
+        """Let a subgraph read the fp16 value behind an fp32 Identity.
+
+        onnxruntime would drop the Identity and the casts round it, and leave the subgraph without its input.
+        """
+        flow = self.flow
+        for graph in walk.graphs(self.model.graph):
+            for value in {
+                name for node in graph.node for name in node.input if flow.home.get(name, graph) is not graph
+            }:
+                source = value
+                while source not in self.half and (step := flow.producer.get(source)) and step.op == "Identity":
+                    source = step.inputs[0]
+                if source != value and (twin := source if source in self.half else self.twins.get((source, True, 0))):
+                    self.twins[value, True, 0] = twin
 
     def rewire(self, step: Step) -> None:
         rescale = self.plan.rescaled.get(step.key)

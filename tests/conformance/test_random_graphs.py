@@ -96,8 +96,10 @@ class RandomGraph:
 
     def settings(self, model):
         found = nodes(model)
+        ops = [node.op_type for node in self.random.sample(found, self.random.randint(0, 2))]
         return {
-            "op_block_list": [node.op_type for node in self.random.sample(found, self.random.randint(0, 2))],
+            # A Cast that changes nothing is written as an Identity, so the list must name both to mean the same twice.
+            "op_block_list": ops + ["Identity"] * ("Cast" in ops),
             "node_block_list": [
                 f"{node.name}*" for node in self.random.sample(found, self.random.randint(0, 2)) if node.name
             ],

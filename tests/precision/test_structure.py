@@ -107,6 +107,21 @@ def test_onnxconverter_commons_conversion_is_mended_until_it_passes(convert, nam
     assert set(runs_in(model, "MatMul")) == {"float16"}
 
 
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_subgraph_reads_the_fp16_value_behind_blocked_identities(convert, level):
+    source, feed = case(
+        """a = Identity(h) b = Identity(a)
+           y = If(flag) <then_branch = p () => (float[4,48] r) { r = Neg(b) },
+                         else_branch = q () => (float[4,48] s) { s = MatMul(b, w) }>""",
+        ", bool flag",
+        feed=FLAG,
+    )
+    model, report = convert(source, feed, optimization_level=level, op_block_list=["Identity"])
+    assert report.error < 3e-3
+    assert runs_in(model, "MatMul") == ["float16"] * 2
+    assert {node.input[0] for node in nodes(model, "MatMul")} == {"x_fp16", "h"}
+
+
 def test_onnxconverter_common_does_not_round_between_two_blocked_nodes(convert):
     source, feed = case("a = Mul(h, x) b = Exp(a) c = Log(b) y = Relu(c)", feed={"x": normal(4, 48, scale=2.5)})
     _, report = convert(source, feed, converter="onnxconverter-common", op_block_list=["Exp", "Log"], repair=False)
