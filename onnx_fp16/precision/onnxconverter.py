@@ -17,7 +17,7 @@ from onnx_fp16.graph.passes.identities import bypass_identities
 from onnx_fp16.graph.stored import stored_tensors
 from onnx_fp16.precision.apply import declare, name_half_output, saturate
 from onnx_fp16.precision.flow import Flow, Step
-from onnx_fp16.precision.operators import CONTROL, HALF_MAX
+from onnx_fp16.precision.operators import CONTROL, HALF_MAX, SIZES
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.precision.rewrites import shield_layer_norms
 from onnx_fp16.storage import tensors
@@ -141,7 +141,8 @@ class _Wishes:
                 wanted, uncast = types.HALF if half else types.FLOAT, name
                 while uncast in added:
                     uncast = added[uncast]
-                if found.get(uncast) == wanted:  # The library rounds to fp16 even between two blocked nodes.
+                # The library rounds to fp16 even between two blocked nodes, and for a Shape alone.
+                if found.get(uncast) == wanted or walk.op(node) in SIZES:
                     node.input[at] = uncast
                 elif found.get(name) != wanted:
                     node.input[at] = build("Cast", name, to=TensorProto.FLOAT16 if half else TensorProto.FLOAT)

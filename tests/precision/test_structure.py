@@ -122,6 +122,13 @@ def test_a_subgraph_reads_the_fp16_value_behind_blocked_identities(convert, leve
     assert {node.input[0] for node in nodes(model, "MatMul")} == {"x_fp16", "h"}
 
 
+@pytest.mark.parametrize("converter", ["native", "onnxconverter-common"])
+def test_no_cast_is_made_for_a_shape_alone(convert, converter):
+    source, feed = case("y = Exp(h) sides = Shape(y)", outputs="float[4,48] y, int64[2] sides")
+    model, _ = convert(source, feed, converter=converter, op_block_list=["Exp"])
+    assert nodes(model, "Shape")[0].input[0] not in {cast.output[0] for cast in nodes(model, "Cast")}
+
+
 def test_onnxconverter_common_does_not_round_between_two_blocked_nodes(convert):
     source, feed = case("a = Mul(h, x) b = Exp(a) c = Log(b) y = Relu(c)", feed={"x": normal(4, 48, scale=2.5)})
     _, report = convert(source, feed, converter="onnxconverter-common", op_block_list=["Exp", "Log"], repair=False)
