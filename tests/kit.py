@@ -13,6 +13,7 @@ from onnx_fp16.graph import walk
 from onnx_fp16.graph.types import infer_types
 
 HALF, FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
+OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
 
 
 def parse(text, opset=17, ir=8, domains=(), **stored):

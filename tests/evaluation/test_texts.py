@@ -96,5 +96,6 @@ def test_a_checkpoint_scores_as_it_does_in_transformers(tmp_path):
 
 @pytest.mark.hub
 def test_an_address_brings_its_tokenizer():
+    pytest.importorskip("transformers", reason="needs the export extra")
     result = evaluate("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", TEXTS, UNCHECKED, metrics="cosine")
     assert 0.9999 < result.metrics["cosine"]["fp16"] < 1

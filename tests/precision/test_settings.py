@@ -7,7 +7,7 @@ import pytest
 
 from onnx_fp16 import ConversionWarning, VerificationError
 from onnx_fp16.testing import assert_no_fp32_weights
-from tests.kit import FLOAT, HALF, dense, matrix, nodes, normal, parse, runs_in, stored
+from tests.kit import FLOAT, HALF, OLD_RUNTIME, dense, matrix, nodes, normal, parse, runs_in, stored
 
 DECODER = parse(
     """(float[N,48] x, float[P,48] "past_key_values.0") => (float[N,48] logits, float[?,48] "present.0") {
@@ -122,7 +122,8 @@ def test_a_weight_that_callers_may_feed_keeps_its_type_until_asked(convert):
         assert interface(convert(source)[0]) == [FLOAT] * 3
     with pytest.raises(VerificationError, match="'w' cannot be stored so: it is also an input"):
         convert(source, weights_precision="float16")
-    assert_no_fp32_weights(convert(source, half_io=["w"])[0])
+    # An old runtime's CPU provider crashes on loading an fp16 weight that is also an input.
+    assert_no_fp32_weights(convert(source, half_io=["w"], verify=not OLD_RUNTIME)[0])
 
 
 @pytest.mark.parametrize("scale", [2e5, 1e-9])

@@ -76,6 +76,7 @@ def test_a_signal_while_writing_leaves_the_old_output(tmp_path, name):
     script = f"""
 import os, signal
 from onnx_fp16 import cli, progress
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 with progress.listening(lambda doing, done, _: doing == "write" and done and os.kill(os.getpid(), signal.{name})):
     cli.main()
 """
