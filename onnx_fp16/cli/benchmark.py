@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnx_fp16.cli import options
-from onnx_fp16.cli.terminal import showing_progress
+from onnx_fp16.cli.terminal import print_result, showing_progress
 from onnx_fp16.errors import InputError
 
 
@@ -28,4 +28,4 @@ def benchmark(
 
     with showing_progress():
         result = benchmark_models(models, settings, samples or None, provider)
-    print(latency_summary(result))
+    print_result(latency_summary(result))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import platform
 from collections.abc import Iterator
 
+from onnx_fp16.cli.terminal import print_result
 from onnx_fp16.report.text import printable
 
 
 def doctor() -> None:
     """Say where fp16 can run on this machine, and what is missing."""
     for label, text in _findings():
-        print(printable(f"{label:<17}{text}"))
+        print_result(printable(f"{label:<17}{text}"))
 
 
 def _findings() -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from onnx_fp16.cli import options
 from onnx_fp16.cli.results import check_report_path
-from onnx_fp16.cli.terminal import CHECK_FAILED, showing_progress
+from onnx_fp16.cli.terminal import CHECK_FAILED, print_result, showing_progress
 from onnx_fp16.errors import InputError, VerificationError
 
 _MODEL_FILES = ("*config*.json", "tokenizer.json", "vocab.json", "modules.json", "*_tokens*.json")
@@ -95,7 +95,7 @@ def evaluate(
         result = error.report
     if not isinstance(result, evaluation.Evaluation):  # The export of a checkpoint failed its own check.
         raise InputError(f"{model} cannot be evaluated: {' '.join(result.failures)}")
-    print(summary(result))
+    print_result(summary(result))
     if report:
         write_text(report, result.to_json())
     if result.failures:

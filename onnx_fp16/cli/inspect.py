@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from onnx_fp16.cli.terminal import CHECK_FAILED, showing_progress
+from onnx_fp16.cli.terminal import CHECK_FAILED, print_result, showing_progress
 from onnx_fp16.report.text import printable
 
 
@@ -25,7 +25,7 @@ def inspect(
 
     with scratch_space() as scratch, showing_progress():
         found = inspect_model(load(model, scratch))
-    print(found.to_json().rstrip() if as_json else found.to_text())
+    print_result(found.to_json().rstrip() if as_json else found.to_text())
     if assert_no_fp32_weights and (left := found.fp32_weights):
         message = f"FAILED: {found.model} stores weights in fp32: {len(left)}, the largest being {left[0].name!r}."
         print(printable(message), file=sys.stderr)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from onnx_fp16.cli.terminal import CHECK_FAILED, showing_progress
+from onnx_fp16.cli.terminal import CHECK_FAILED, print_result, showing_progress
 from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.report import FolderReport, Report
 from onnx_fp16.report.text import summary
@@ -40,7 +40,7 @@ def conclude(action: Callable[[], Report | FolderReport], path: Path | None) -> 
             report = action()
     except VerificationError as error:
         report = error.report
-    print(summary(report))
+    print_result(summary(report))
     if path and is_html(path):
         from onnx_fp16.report.html import render
 

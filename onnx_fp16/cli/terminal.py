@@ -1,8 +1,9 @@
-"""What every command shows on stderr: progress, warnings and errors."""
+"""What every command shows: results on stdout, and progress, warnings and errors on stderr."""
 
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -42,6 +43,14 @@ def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
             raise typer.Exit(INTERRUPTED) from None
 
     return run
+
+
+def print_result(text: str) -> None:
+    """A reader that has had enough, such as `head`, must cost neither the report nor the exit status."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

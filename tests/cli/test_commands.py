@@ -157,3 +157,14 @@ def test_doctor_explains_two_runtimes_installed_over_each_other(cli, monkeypatch
     monkeypatch.setattr(providers, "installed_runtimes", lambda: dict.fromkeys(providers.DISTRIBUTIONS, "1.26.0"))
     status, out, _ = cli("doctor")
     assert (status, "pip uninstall -y onnxruntime onnxruntime-gpu" in out, "Verification" in out) == (0, True, True)
+
+
+@pytest.mark.parametrize(("tolerance", "status", "verdict"), [("1e-2", 0, "passed"), ("1e-9", 1, "failed")])
+def test_a_closed_pipe_costs_neither_the_report_nor_the_status(tolerance, status, verdict):
+    reader, writer = os.pipe()
+    os.close(reader)
+    line = f"-m onnx_fp16 optimize model.onnx -o o.onnx --samples a.npz --no-repair --tolerance {tolerance} --report r.json"
+    result = subprocess.run([sys.executable, *line.split()], stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (status, "")
+    assert strict_json("r.json")["verdict"] == verdict
