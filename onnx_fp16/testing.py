@@ -12,7 +12,7 @@ from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.graph.mend import mend
 from onnx_fp16.pipeline import verify
 from onnx_fp16.pipeline.run import checked_config, start_run
-from onnx_fp16.precision.census import fp32_weights
+from onnx_fp16.precision.census import fp32_weights, weights
 from onnx_fp16.report import Report
 from onnx_fp16.report.text import size_text
 from onnx_fp16.runtime.runner import Runner
@@ -35,7 +35,7 @@ def assert_no_fp32_weights(model: ModelSource, allow: str | Iterable[str] = ()) 
     globs = [allow] if isinstance(allow, str) else list(allow)
     with scratch_space() as scratch:
         loaded = load(model, scratch)
-        left = [weight for weight in fp32_weights(loaded.model) if not matches(weight.name, globs)]
+        left = [weight for weight in fp32_weights(weights(loaded.model)) if not matches(weight.name, globs)]
     if left:
         lines = [f"{loaded.name} has {len(left)} fp32 weights, {size_text(4 * sum(w.size for w in left))} in all:"]
         lines += [f"  {size_text(4 * weight.size):>9}  {weight.name!r}" for weight in left[:_LISTED]]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from onnx import TensorProto
-
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import warn
 from onnx_fp16.graph import walk
@@ -85,7 +83,7 @@ def _common(
         runtime={"version": None, "device": None},
         bytes_before=source.size,
         bytes_after=size,
-        fp32_weights=[weight.name for weight in weights if weight.data_type == TensorProto.FLOAT],
+        fp32_weights=[weight.name for weight in census.fp32_weights(weights)],
         notes=run.notes,
         warnings=run.warnings,
         seconds=run.stage.seconds,

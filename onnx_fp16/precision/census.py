@@ -44,8 +44,8 @@ def weights(model: ModelProto) -> list[Weight]:
     return sorted(found, key=lambda weight: -weight.size)
 
 
-def fp32_weights(model: ModelProto) -> list[Weight]:
-    return [weight for weight in weights(model) if weight.data_type == TensorProto.FLOAT]
+def fp32_weights(found: list[Weight]) -> list[Weight]:
+    return [weight for weight in found if weight.data_type == TensorProto.FLOAT]
 
 
 def weight_shares(flow: Flow, found: list[Weight]) -> tuple[float, float]:

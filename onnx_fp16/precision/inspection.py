@@ -47,7 +47,9 @@ def inspect_model(loaded: Loaded) -> Inspection:
         bytes_by_type=_bytes_by_type(loaded.model),
         fp16_weight_share=stored,
         widened_weight_share=widened,
-        fp32_weights=[SizedTensor(w.name, w.size, 4 * w.size) for w in census.fp32_weights(loaded.model)],
+        fp32_weights=[
+            SizedTensor(w.name, w.size, 4 * w.size) for w in census.fp32_weights(census.weights(loaded.model))
+        ],
         nodes={"total": len(nodes), "float16": precisions["float16"], "float32": precisions["float32"]},
         casts={"total": targets.total(), "to_float16": targets[types.HALF], "to_float32": targets[types.FLOAT]},
         no_fp16_kernel=list(_without_kernel(flow)),
