@@ -105,15 +105,21 @@ class _Conversion:
         onnxruntime would drop the Identity and the casts round it, and leave the subgraph without its input.
         """
         flow = self.flow
-        for graph in walk.graphs(self.model.graph):
-            for value in {
-                name for node in graph.node for name in node.input if flow.home.get(name, graph) is not graph
-            }:
-                source = value
-                while source not in self.half and (step := flow.producer.get(source)) and step.op == "Identity":
-                    source = step.inputs[0]
-                if source != value and (twin := source if source in self.half else self.twins.get((source, True, 0))):
-                    self.twins[value, True, 0] = twin
+        _, *bodies = walk.graphs(self.model.graph)
+        captured = dict.fromkeys(
+            name
+            for body in bodies
+            for node in body.node
+            for name in node.input
+            if flow.home.get(name, body) is not body
+        )
+        for value in captured:
+            source = value
+            while source not in self.half and (step := flow.producer.get(source)) and step.op == "Identity":
+                source = step.inputs[0]
+            twin = source if source in self.half else self.twins.get((source, True, 0))
+            if twin and source != value:
+                self.twins[value, True, 0] = twin
 
     def rewire(self, step: Step) -> None:
         rescale = self.plan.rescaled.get(step.key)
