@@ -110,7 +110,7 @@ class _Inference:
 
     def outputs(self, node: NodeProto) -> list[str | None]:
         inputs = [self.types.get(name) for name in node.input]
-        if node.attribute and any(walk.subgraphs(node)):
+        if walk.subgraphs(node):
             found = self.control_flow(node, inputs)
             if found is not None:
                 return found

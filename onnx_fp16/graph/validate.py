@@ -114,7 +114,7 @@ def _body_problem(node: NodeProto, opset: int) -> str | None:
     }.get(node.op_type)
     if expected is None:
         return None
-    if not any(walk.subgraphs(node)):
+    if not walk.subgraphs(node):
         return "has no subgraph"
     for graph in walk.subgraphs(node):
         if (len(graph.input), len(graph.output)) != expected:

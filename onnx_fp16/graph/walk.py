@@ -8,18 +8,20 @@ from typing import Any
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    found: list[GraphProto] = []
+    for attribute in node.attribute or ():  # Most nodes have none, and protobuf is slow to iterate even over none.
         if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
+            found.append(attribute.g)
+        found += attribute.graphs
+    return found
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
     """The graph and every graph inside it, outer ones first."""
     yield graph
     for node in graph.node:
-        if node.attribute:
+        if node.attribute:  # Saves a call for each node, in a walk that every pass makes.
             for inner in subgraphs(node):
                 yield from graphs(inner)
 
@@ -27,7 +29,7 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
 def nodes(graph: GraphProto) -> Iterator[NodeProto]:
     """Every node at any depth. Those of a subgraph come before the node that holds it."""
     for node in graph.node:
-        if node.attribute:
+        if node.attribute:  # Saves a call for each node, in a walk that every pass makes.
             for inner in subgraphs(node):
                 yield from nodes(inner)
         yield node
@@ -65,7 +67,7 @@ def defined_names(graph: GraphProto) -> list[str]:
 def reads(node: NodeProto) -> list[str]:
     """The node's inputs, and the outer values that its subgraphs read."""
     names = [name for name in node.input if name]
-    for graph in subgraphs(node) if node.attribute else ():
+    for graph in subgraphs(node):
         local = set(defined_names(graph))
         inner = [name for child in graph.node for name in reads(child)] + [v.name for v in graph.output]
         names += dict.fromkeys(name for name in inner if name not in local)

@@ -137,7 +137,7 @@ class Flow:
         self.home.update(dict.fromkeys(walk.defined_names(graph), graph))
         for node in graph.node:
             op = walk.op(node)
-            for inner in walk.subgraphs(node) if node.attribute else ():
+            for inner in walk.subgraphs(node):
                 yield from self._steps(inner)
             if op in CONTROL:
                 yield from (self._joint(node, *ends) for ends in _ends(node, walk.opset(self.model)))
@@ -154,11 +154,11 @@ class Flow:
         inputs, outputs, signature = list(node.input), list(node.output), self._signatures(node)
         step = Step(walk.key(node), op, node, inputs, outputs, signature=signature)
         found = [self.types.get(name, "") for name in (*inputs, *outputs)]
-        if FLOAT not in found and not (node.attribute and any(walk.subgraphs(node))):
+        if FLOAT not in found and not walk.subgraphs(node):
             return step
         # Cast converts no container, so sequences, optionals and maps stay fp32 with what they hold.
         held = any("float" in text and not text.startswith("tensor") for text in found)
-        foreign_bodies = list(walk.subgraphs(node)) if node.attribute else []
+        foreign_bodies = walk.subgraphs(node)
         frozen = held or foreign_bodies or (HALF in found and op != "Cast")
         can_halve = _halvable(op, signature) if signature and not frozen else None
         for at, name in enumerate(inputs):
@@ -195,7 +195,7 @@ def _ends(node: NodeProto, opset: int) -> Iterator[tuple[list[Port], list[Port]]
     """For each value that a control-flow node passes on, where it is read and where it is written."""
     given = [Port(name, at, True) for at, name in enumerate(node.input)]
     results = [Port(name, at, True) for at, name in enumerate(node.output)]
-    bodies = list(walk.subgraphs(node))
+    bodies = walk.subgraphs(node)
     taken = [Port(value.name, 0, True, value) for value in bodies[0].input]
     returned = [[Port(value.name, 0, True, value) for value in body.output] for body in bodies]
     if node.op_type == "If":

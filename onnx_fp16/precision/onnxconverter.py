@@ -109,7 +109,7 @@ class _Wishes:
     def hold_casts(self) -> None:
         """The library deletes a Cast whose one reader is a Cast, blind to subgraphs. An idle reader prevents that."""
         graph = self.model.graph
-        readers = [node for node in graph.node if node.op_type == "Cast" or any(walk.subgraphs(node))]
+        readers = [node for node in graph.node if node.op_type == "Cast" or walk.subgraphs(node)]
         for name in dict.fromkeys(name for node in readers for name in walk.reads(node)):
             idle = self.names.fresh(f"{name}_held")
             graph.node.append(helper.make_node("Identity", [name], [idle], idle))

@@ -113,9 +113,7 @@ def _open_reference(reference: Flow, backend: Backend, scratch: Scratch) -> Runn
     try:
         return Runner(reference.model, backend.reference_provider, scratch)
     except RunError as error:
-        unknown = sorted(
-            {step.op for step in reference.steps if not step.signature and not any(walk.subgraphs(step.node))}
-        )
+        unknown = sorted({step.op for step in reference.steps if not step.signature and not walk.subgraphs(step.node)})
         cause = f"it does not know the operator {', '.join(unknown)}" if unknown else str(error)
         raise InputError(
             f"onnxruntime cannot run the fp32 model, so nothing can be verified: {cause}. "

@@ -72,7 +72,7 @@ class Taps:
 
     def _inside(self, node: NodeProto) -> list[_Part]:
         """Lead the taps of the node's subgraphs out through it."""
-        build, op, bodies = self._build, walk.op(node), list(walk.subgraphs(node))
+        build, op, bodies = self._build, walk.op(node), walk.subgraphs(node)
         if op not in ("If", "Loop", "Scan") or (op == "Scan" and build.opset < 9):
             return []
         parts = []

@@ -141,7 +141,7 @@ class Sizes:
         return shapes
 
     def _ask_onnx(self, node: NodeProto) -> list[list[Dim | None] | None]:
-        if any(walk.subgraphs(node)):
+        if walk.subgraphs(node):
             return []
         known: dict[object, Size] = {}
         declared = {}

@@ -27,7 +27,7 @@ def merge_duplicates(context: Context) -> int:
     def is_pure(node: NodeProto) -> bool:
         signature = signatures(node)
         known = signature is not None and signature.onnx_schema is not None
-        return known and node.op_type not in RANDOM_OPS and not any(walk.subgraphs(node))
+        return known and node.op_type not in RANDOM_OPS and not walk.subgraphs(node)
 
     def visit(graph: GraphProto, outer: ChainMap[object, NodeProto]) -> None:
         inputs = {value.name for value in graph.input} if model.ir_version >= 4 else set()
