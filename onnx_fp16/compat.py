@@ -19,17 +19,18 @@ from onnxconverter_common.float16 import DEFAULT_OP_BLOCK_LIST
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, suggestion, warn
 from onnx_fp16.graph import walk
+from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.interface import cache_pairs, feedable_inputs
-from onnx_fp16.graph.mend import mend
-from onnx_fp16.graph.types import HALF, infer_types
-from onnx_fp16.pipeline.convert import convert_loaded
-from onnx_fp16.pipeline.run import Run, start_run
-from onnx_fp16.precision.operators import HALF_MAX
+from onnx_fp16.graph.types import infer_types
+from onnx_fp16.pipeline.stages import convert_graph
+from onnx_fp16.pipeline.workspace import Workspace, open_workspace
 from onnx_fp16.report import Report
-from onnx_fp16.runtime.compare.error import arrays, difference
+from onnx_fp16.runtime.feeds import arrays
 from onnx_fp16.storage.reader import Loaded, ModelSource, load
 from onnx_fp16.storage.writer import in_memory
-from onnx_fp16.tuning.repair import AIM
+from onnx_fp16.targets.half import FLOAT16
+from onnx_fp16.verification.compare.error import difference
+from onnx_fp16.verification.verdict import AIM
 
 __all__ = [
     "DEFAULT_OP_BLOCK_LIST",
@@ -67,8 +68,8 @@ def convert_float_to_float16(
     """
     _require_proto(model)
     _warn_of_clamping(min_positive_val, max_finite_val)
-    with _opened(model, keep_io_types, op_block_list, node_block_list, check_fp16_ready) as (run, source):
-        return _converted(run, source)[0]
+    with _opened(model, keep_io_types, op_block_list, node_block_list, check_fp16_ready) as (workspace, source):
+        return _converted(workspace, source)[0]
 
 
 def convert_float_to_float16_model_path(
@@ -79,8 +80,8 @@ def convert_float_to_float16_model_path(
 ) -> ModelProto:
     """As `convert_float_to_float16`, for a file of any size. Only the fp16 weights are held in memory."""
     _warn_of_clamping(min_positive_val, max_finite_val)
-    with _opened(model_path, keep_io_types) as (run, source):
-        return _converted(run, source)[0]
+    with _opened(model_path, keep_io_types) as (workspace, source):
+        return _converted(workspace, source)[0]
 
 
 def auto_convert_mixed_precision(
@@ -100,10 +101,10 @@ def auto_convert_mixed_precision(
     if validate_fn is None and rtol is None and atol is None:
         raise InputError("Argument `validate_fn` and `rtol` cannot both be `None`.")
     check = _Check([value.name for value in model.graph.output], validate_fn, rtol, atol)
-    with _opened(model, keep_io_types) as (run, source):
+    with _opened(model, keep_io_types) as (workspace, source):
         functions = {name: partial(check.take, name) for name in check.names}
-        run.config = replace(run.config, verify=True, tolerance=_UNIT, output_tolerances=functions)
-        converted, report = _converted(run, source, feed_dict)
+        config = replace(workspace.config, verify=True, tolerance=_UNIT, output_tolerances=functions)
+        converted, report = _converted(replace(workspace, config=config), source, feed_dict)
     if report.verdict == "failed":
         raise InputError(f"validation failed for final fp16 model. {_why(report, keep_io_types)}")
     return converted
@@ -119,7 +120,7 @@ def _require_proto(model: object) -> None:
 
 def _warn_of_clamping(min_positive_val: float, max_finite_val: float) -> None:
     """Most callers who set these widen them, and get what they wanted."""
-    if min_positive_val > _MIN_POSITIVE or (max_finite_val != _MAX_FINITE and max_finite_val < HALF_MAX):
+    if min_positive_val > _MIN_POSITIVE or (max_finite_val != _MAX_FINITE and max_finite_val < FLOAT16.largest):
         warn("min_positive_val and max_finite_val have no effect: a weight that fp16 cannot hold stays in fp32.")
 
 
@@ -130,18 +131,18 @@ def _opened(
     ops: Iterable[str] | None = None,
     nodes: Iterable[str] | None = None,
     check_fp16_ready: bool = True,
-) -> Iterator[tuple[Run, Loaded]]:
-    """A run that is set up as the library's arguments ask, and its source."""
-    with start_run(OptimizationConfig(verify=False, optimization_level=0)) as run:
-        source = load(model, run.scratch)
-        if check_fp16_ready and _has_half_values(mend(source).model):
+) -> Iterator[tuple[Workspace, Loaded]]:
+    """A workspace that is set up as the library's arguments ask, and its source."""
+    with open_workspace(OptimizationConfig(verify=False, optimization_level=0)) as workspace:
+        source = load(model, workspace.scratch)
+        if check_fp16_ready and _has_half_values(canonicalise(source).model):
             raise InputError("The model is already converted to float16. To convert the rest: check_fp16_ready=False.")
-        run.config = _with_blocks(_with_io(run.config, source.model, keep_io_types), source.model, ops, nodes)
-        yield run, source
+        config = _with_blocks(_with_io(workspace.config, source.model, keep_io_types), source.model, ops, nodes)
+        yield replace(workspace, config=config), source
 
 
 def _has_half_values(model: ModelProto) -> bool:
-    return HALF in map(infer_types(model).get, walk.defined_names(model.graph))
+    return FLOAT16.tensor_type in map(infer_types(model).get, walk.defined_names(model.graph))
 
 
 def _with_io(config: OptimizationConfig, model: ModelProto, keep: bool | Iterable[str]) -> OptimizationConfig:
@@ -173,10 +174,12 @@ def _with_blocks(
     )
 
 
-def _converted(run: Run, source: Loaded, feed: Mapping[str, Any] | None = None) -> tuple[ModelProto, Report]:
-    target = run.scratch.folder / "converted.onnx"
-    report = convert_loaded(run, source, target, [feed] if run.config.verify else None)
-    return in_memory(load(target, run.scratch).model), report
+def _converted(
+    workspace: Workspace, source: Loaded, feed: Mapping[str, Any] | None = None
+) -> tuple[ModelProto, Report]:
+    path = workspace.scratch.folder / "converted.onnx"
+    report = convert_graph(workspace, source, [feed] if workspace.config.verify else None, path)
+    return in_memory(load(path, workspace.scratch).model), report
 
 
 def _why(report: Report, keep_io_types: object) -> str:

@@ -32,6 +32,13 @@ class VerificationError(OnnxFp16Error):
         return "\n".join(self.report.failures)
 
 
+class RunError(OnnxFp16Error):
+    """A model could not be run: onnxruntime refused it or a feed, crashed, or did not finish.
+
+    Callers of the package never see it. Whoever ran the model turns it into a verdict or an `InputError`.
+    """
+
+
 class ConversionWarning(UserWarning):
     """The run went on, but its result may not be what was meant."""
 

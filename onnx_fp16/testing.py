@@ -8,18 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 from onnx_fp16.config import OptimizationConfig, matches
-from onnx_fp16.errors import InputError, VerificationError
-from onnx_fp16.graph.mend import mend
+from onnx_fp16.errors import InputError, RunError, VerificationError
+from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.pipeline import verify
-from onnx_fp16.pipeline.run import checked_config, start_run
+from onnx_fp16.pipeline.workspace import checked_config, open_workspace
 from onnx_fp16.precision.census import fp32_weights, weights
 from onnx_fp16.report import Report
 from onnx_fp16.report.text import size_text
-from onnx_fp16.runtime.runner import Runner
-from onnx_fp16.runtime.samples import SampleSource, conform
-from onnx_fp16.runtime.session import RunError
+from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.samples.conform import conform
+from onnx_fp16.samples.given import SampleSource
+from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.storage.reader import ModelSource, load
 from onnx_fp16.storage.scratch import scratch_space
+from onnx_fp16.targets import CUDA
 
 __all__ = ["assert_no_fp32_weights", "assert_outputs_close", "simulated_session"]
 
@@ -35,11 +37,12 @@ def assert_no_fp32_weights(model: ModelSource, allow: str | Iterable[str] = ()) 
     globs = [allow] if isinstance(allow, str) else list(allow)
     with scratch_space() as scratch:
         loaded = load(model, scratch)
-        left = [weight for weight in fp32_weights(weights(loaded.model)) if not matches(weight.name, globs)]
+        left = [weight for weight in fp32_weights(weights(loaded.model, CUDA.half)) if not matches(weight.name, globs)]
     if left:
         lines = [f"{loaded.name} has {len(left)} fp32 weights, {size_text(4 * sum(w.size for w in left))} in all:"]
         lines += [f"  {size_text(4 * weight.size):>9}  {weight.name!r}" for weight in left[:_LISTED]]
-        lines += [f"  and {len(left) - _LISTED} smaller ones"] * (len(left) > _LISTED)
+        if len(left) > _LISTED:
+            lines.append(f"  and {len(left) - _LISTED} smaller ones")
         raise AssertionError("\n".join(lines))
 
 
@@ -80,11 +83,11 @@ class _SimulatedSession:
 @contextmanager
 def simulated_session(model: ModelSource) -> Iterator[_SimulatedSession]:
     """Run a model on the CPU with fp16's overflow and rounding, which a plain CPU session hides."""
-    with start_run(OptimizationConfig()) as run:
-        loaded = load(model, run.scratch)
-        mended = mend(loaded).model
+    with open_workspace(OptimizationConfig()) as workspace:
+        loaded = load(model, workspace.scratch)
+        canonical = canonicalise(loaded).model
         try:
-            with Runner(mended, "cpu", run.scratch) as runner:
-                yield _SimulatedSession(runner, mended)
+            with Runner(canonical, Executor("cpu"), workspace.target, workspace.scratch) as runner:
+                yield _SimulatedSession(runner, canonical)
         except RunError as error:
             raise InputError(f"{loaded.name}: {error}.") from None

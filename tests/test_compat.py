@@ -77,7 +77,7 @@ def test_the_result_is_whole_and_the_source_untouched(keep, declared, dtype):
 
 
 def test_no_model_is_run(monkeypatch):
-    monkeypatch.setattr("onnx_fp16.runtime.session.Session.__init__", lambda *_, **__: pytest.fail("made a session"))
+    monkeypatch.setattr("onnx_fp16.runtime.executor.Executor.open", lambda *_, **__: pytest.fail("made a session"))
     assert runs_in(convert_float_to_float16(dense()[0]), "MatMul") == ["float16"] * 2
 
 

@@ -1,6 +1,6 @@
-"""Regenerate onnx_fp16/precision/cuda_kernels.json from the installed onnxruntime-gpu.
+"""Regenerate onnx_fp16/targets/cuda/kernels.json from the installed onnxruntime-gpu.
 
-    python tools/cuda_kernel_table.py > onnx_fp16/precision/cuda_kernels.json
+    python tools/cuda_kernel_table.py > onnx_fp16/targets/cuda/kernels.json
 
 Listing the kernels crashes the process unless the libraries of both CUDA and TensorRT load, which is
 why the product ships a table. The stand-ins in tests/stand_ins will do.

@@ -1,4 +1,7 @@
 import sys
+import time
+from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 
@@ -6,26 +9,44 @@ from benchmarks import measure, page, tables
 from benchmarks.measure import Cost
 from benchmarks.results import Quality, Results, Row
 
-HOLD = "import sys, subprocess, time; held = b'x' * 200_000_000"
+HOLD = "import os, sys, subprocess, time; held = b'x' * 200_000_000"
 
 
 def test_memory_is_summed_over_the_process_tree(tmp_path, monkeypatch):
+    """The child holds its memory until the watch has seen that much, however long that takes."""
+    seen = tmp_path / "seen"
+
+    def signal_when_seen(watch, name, value):
+        object.__setattr__(watch, name, value)
+        if name == "peak" and value > 400e6:
+            seen.touch()
+
     monkeypatch.setattr(measure, "_MOST_RUNS", 1)
-    script = f"{HOLD}; subprocess.run([sys.executable, '-c', sys.argv[1]])"
-    cost = measure.measure([sys.executable, "-c", script, f"{HOLD}; time.sleep(1)"], tmp_path / "log", 60)
+    monkeypatch.setattr(measure._Watch, "__setattr__", signal_when_seen)
+    parent = f"{HOLD}; subprocess.run([sys.executable, '-c', sys.argv[1]])"
+    child = f"{HOLD}\nwhile not os.path.exists({str(seen)!r}): time.sleep(0.05)"
+    cost = measure.measure([sys.executable, "-c", parent, child], tmp_path / "log", 300)
     assert cost.problem is None
     assert cost.peak_bytes > 400e6
 
 
-def test_the_time_limit_ends_children_too(tmp_path):
-    cost = measure.measure(["sh", "-c", "sleep 600 & echo $!; wait"], tmp_path / "log", 1)
+def test_the_time_limit_ends_children_too(tmp_path, monkeypatch):
+    """The clock jumps past the limit as soon as the child has started."""
+    log = tmp_path / "log"
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: 2.0 if log.read_text() else 0.0))
+    cost = measure.measure(["sh", "-c", "sleep 600 & echo $!; wait"], log, 1)
     assert cost.problem == "stopped after 1 s"
-    child = [found for found in psutil.process_iter() if found.pid == int((tmp_path / "log").read_text())]
-    assert all(found.status() == psutil.STATUS_ZOMBIE for found in psutil.wait_procs(child, timeout=2)[1])
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int(log.read_text()))
+        for _ in range(3000):
+            if child.status() == psutil.STATUS_ZOMBIE:
+                break
+            time.sleep(0.1)
+        assert child.status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_failure_gives_its_last_line(tmp_path):
-    cost = measure.measure([sys.executable, "-c", "raise ValueError('no luck')"], tmp_path / "log", 60)
+    cost = measure.measure([sys.executable, "-c", "raise ValueError('no luck')"], tmp_path / "log", 300)
     assert cost.problem == "ValueError: no luck"
 
 

@@ -18,8 +18,8 @@ def doctor() -> None:
 def _findings() -> Iterator[tuple[str, str]]:
     from importlib.metadata import version
 
+    from onnx_fp16.errors import RunError
     from onnx_fp16.runtime import providers
-    from onnx_fp16.runtime.session import RunError
 
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield from ((name, version(name)) for name in ("onnx-fp16", "onnx"))

@@ -22,9 +22,10 @@ def inspect(
     from onnx_fp16.precision.inspection import inspect_model
     from onnx_fp16.storage.reader import load
     from onnx_fp16.storage.scratch import scratch_space
+    from onnx_fp16.targets import CUDA
 
     with scratch_space() as scratch, showing_progress():
-        found = inspect_model(load(model, scratch))
+        found = inspect_model(load(model, scratch), CUDA)
     print_result(found.to_json().rstrip() if as_json else found.to_text())
     if assert_no_fp32_weights and (left := found.fp32_weights):
         message = f"FAILED: {found.model} stores weights in fp32: {len(left)}, the largest being {left[0].name!r}."

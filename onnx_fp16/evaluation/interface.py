@@ -9,13 +9,13 @@ from typing import Any
 from onnx import ModelProto, TensorProto
 
 from onnx_fp16.graph import walk
+from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.interface import feedable_inputs, required_inputs
+from onnx_fp16.graph.operators import MOVES
 from onnx_fp16.graph.shapes import declared_shape
-from onnx_fp16.precision.flow import Flow
-from onnx_fp16.precision.operators import MOVES
-from onnx_fp16.runtime.samples import conform
-from onnx_fp16.runtime.session import Feed
-from onnx_fp16.runtime.synthetic.roles import Input, Role, describe_inputs
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.conform import conform
+from onnx_fp16.samples.synthetic.roles import Input, Role, describe_inputs
 
 _TARGET = re.compile(r"label|target|teacher|logit|prob|class", re.IGNORECASE)
 _TIME = re.compile(r"seq|time", re.IGNORECASE)

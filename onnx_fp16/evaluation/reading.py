@@ -13,9 +13,8 @@ from onnx_fp16.evaluation.classes import Classes
 from onnx_fp16.evaluation.data.batch import Batch, Data
 from onnx_fp16.evaluation.padding.fill import IGNORED
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.runtime.compare.error import arrays
-from onnx_fp16.runtime.session import Outputs
-from onnx_fp16.runtime.synthetic.roles import Role
+from onnx_fp16.runtime.feeds import Outputs, arrays
+from onnx_fp16.samples.synthetic.roles import Role
 
 NO_CLASS = -1
 """Predicted where the scores are NaN or infinite. It equals no label."""
@@ -44,7 +43,9 @@ class Reading:
         self.predicts_next = self._predicts_next(first, values)
         is_scores = self.is_probability or not self.is_float or _match(_SCORES, [self.output])
         self.is_embedding = not is_scores and (bool(_match(_EMBEDDINGS, [self.output])) or not self.has_labels)
-        self.notes = [f"{self.output!r} is averaged over its tokens."] * (values.ndim == 3 and self.is_embedding)
+        self.notes: list[str] = []
+        if values.ndim == 3 and self.is_embedding:
+            self.notes.append(f"{self.output!r} is averaged over its tokens.")
 
     @cached_property
     def classes(self) -> Classes:

@@ -13,16 +13,17 @@ from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.evaluation import rows
 from onnx_fp16.evaluation.arguments import allowance, positive
-from onnx_fp16.evaluation.contenders import Contenders
 from onnx_fp16.evaluation.data import check_source, open_data
 from onnx_fp16.evaluation.data.batch import Options
 from onnx_fp16.evaluation.metrics import Requested, choose
+from onnx_fp16.evaluation.model_pair import ModelPair
 from onnx_fp16.evaluation.reading import Reading
 from onnx_fp16.evaluation.result import Evaluation
 from onnx_fp16.evaluation.subject import Subject, open_subject
 from onnx_fp16.evaluation.tally import Tally, losses
-from onnx_fp16.pipeline.run import checked_config, start_run
+from onnx_fp16.pipeline.workspace import checked_config, open_workspace
 from onnx_fp16.progress import advance
+from onnx_fp16.samples.readers.columns import NamedColumns
 from onnx_fp16.storage.staging import check_targets
 
 _TUNING_BATCHES = 4
@@ -61,51 +62,54 @@ def evaluate(
     check_source(data)
     if predictions is not None:
         _check_predictions(Path(predictions), [model, data, reference], force)
-    with start_run(checked_config(config)) as run:
-        with run.stage("load"):
-            subject = open_subject(model, run)
-            subject.reference = None if reference is None else open_subject(reference, run)
-            stream = open_data(data, subject, Options(batch_size or _usual_batch_size(subject), texts, label_column))
+    with open_workspace(checked_config(config)) as workspace:
+        with workspace.stage("load"):
+            subject = open_subject(model, workspace)
+            subject.reference = None if reference is None else open_subject(reference, workspace)
+            options = Options(batch_size or _usual_batch_size(subject), NamedColumns(texts, label_column))
+            stream = open_data(data, subject, options)
             head = list(islice(stream.batches, _TUNING_BATCHES))
         if not head:
             raise InputError("The data has no rows.")
         saving = nullcontext() if predictions is None else rows.saving(Path(predictions))
-        with Contenders(run, subject, baseline) as contenders, saving as save:
-            if max_drop is not None and len(contenders.precisions) < 2:
-                raise InputError(f"--max-drop compares fp16 with fp32, but only {contenders.precisions[0]} would run.")
-            with run.stage("load"):
-                first = contenders.preview(head[0])
+        with ModelPair(workspace, subject, baseline) as models, saving as save:
+            if max_drop is not None and len(models.precisions) < 2:
+                raise InputError(f"--max-drop compares fp16 with fp32, but only {models.precisions[0]} would run.")
+            with workspace.stage("load"):
+                first = models.preview(head[0])
                 for_embeddings = bool(choices) and all(choice.on_embeddings for choice in choices)
                 reading = Reading(subject, stream, head[0], first, output_name, for_embeddings)
                 # A trial, so that labels and metrics that do not fit are found before the conversion.
-                Tally(reading, choices, contenders.precisions).add(head[0], dict.fromkeys(contenders.precisions, first))
+                Tally(reading, choices, models.precisions).add(head[0], dict.fromkeys(models.precisions, first))
                 del first
-            with run.stage("convert"):
-                contenders.convert(head)
-            with run.stage("evaluate"):
-                tally = Tally(reading, choices, contenders.precisions, save)
+            with workspace.stage("convert"):
+                models.convert(head)
+            with workspace.stage("evaluate"):
+                tally = Tally(reading, choices, models.precisions, save)
                 for batch in chain(head, stream.batches):
                     advance(f"evaluate: {tally.rows:,} rows done", tally.rows, stream.rows)
-                    tally.add(batch, contenders.outputs(batch, reading.output))
+                    tally.add(batch, models.outputs(batch, reading.output))
                 scores = tally.scores()
-        backend, as_it_is = contenders.backend, ["The model is already fp16, and was evaluated as it is."]
+        backend, notes = models.backend, [*stream.notes, *reading.notes]
+        if subject.is_half:
+            notes.insert(0, "The model is already fp16, and was evaluated as it is.")
         result = Evaluation(
             source=subject.name,
-            method=backend.method if "fp16" in contenders.precisions else None,
+            method=backend.method if "fp16" in models.precisions else None,
             rows=tally.rows,
             output=reading.output,
             metrics=scores,
             changed_count=tally.changed_count,
             changed=tally.changed,
             non_finite_rows=tally.non_finite,
-            padded_batches=contenders.padded_batches,
+            padded_batches=models.padded_batches,
             max_drop=max_drop,
             failures=[] if max_drop is None else losses(scores, max_drop),
-            conversion=contenders.conversion,
+            conversion=models.conversion,
             runtime={"version": backend.version, "device": backend.device},
-            notes=[*as_it_is * subject.is_half, *stream.notes, *reading.notes],
-            warnings=run.warnings,
-            seconds=run.stage.seconds,
+            notes=notes,
+            warnings=workspace.warnings,
+            seconds=workspace.stage.seconds,
         )
     if result.failures:
         raise VerificationError(result)

@@ -12,17 +12,18 @@ from typing import Any
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.evaluation.interface import Interface
-from onnx_fp16.export.libraries import explained, quietly
-from onnx_fp16.export.preprocessing import Modality, Preprocessor
-from onnx_fp16.export.source import ModelFolder
 from onnx_fp16.export.work_list import work_list
-from onnx_fp16.graph.mend import mend
+from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.libraries import explained, quietly
 from onnx_fp16.pipeline import is_folder_source
-from onnx_fp16.pipeline.run import Run
+from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import weight_shares, weights
-from onnx_fp16.precision.flow import Flow
+from onnx_fp16.samples.preprocessing import Modality, Preprocessor
 from onnx_fp16.storage import hub
+from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.reader import Loaded, load
+from onnx_fp16.targets import HalfType
 
 _USUAL_GRAPHS = ("model.onnx", "model_fp16.onnx")
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm")
@@ -33,14 +34,15 @@ class Subject:
     name: str
     loaded: Loaded
     config: OptimizationConfig
-    """The run's, with what an export presets."""
+    """The call's, with what an export presets."""
+    half: HalfType
     home: ModelFolder | None = None
     reference: Subject | None = None
     """The fp32 model that it was made from, if it is fp16 and that was given."""
 
     @cached_property
     def flow(self) -> Flow:
-        return Flow(mend(self.loaded).model)
+        return Flow(canonicalise(self.loaded).model)
 
     @cached_property
     def interface(self) -> Interface:
@@ -49,7 +51,8 @@ class Subject:
 
     @cached_property
     def is_half(self) -> bool:
-        return weight_shares(self.flow, weights(self.flow.model))[0] > 0
+        stored, _ = weight_shares(self.flow, weights(self.flow.model, self.half), self.half)
+        return stored > 0
 
     @cached_property
     def folders(self) -> list[ModelFolder]:
@@ -84,24 +87,25 @@ class Subject:
         return {int(number): str(name) for number, name in pairs if number.isdecimal()}
 
 
-def open_subject(model: Any, run: Run) -> Subject:
+def open_subject(model: Any, workspace: Workspace) -> Subject:
+    half = workspace.target.half
     if not is_folder_source(model):
-        loaded = load(model, run.scratch)
-        return Subject(loaded.name, loaded, run.config)
+        loaded = load(model, workspace.scratch)
+        return Subject(loaded.name, loaded, workspace.config, half)
     folder = ModelFolder.open(os.fspath(model))
     if not folder.has_checkpoint:
         path = _graph_in(folder)
         name = f"{folder.name.rstrip('/')}/{path.relative_to(folder.path).as_posix()}"
-        return Subject(name, load(path, run.scratch), run.config, folder)
-    target = run.scratch.folder / f"export-{len(list(run.scratch.folder.glob('export-*')))}"
-    target.mkdir()
-    jobs = work_list(folder, run.config, None, target)
+        return Subject(name, load(path, workspace.scratch), workspace.config, half, folder)
+    exported = workspace.scratch.folder / f"export-{len(list(workspace.scratch.folder.glob('export-*')))}"
+    exported.mkdir()
+    jobs = work_list(folder, workspace.config, None, exported)
     if len(jobs) > 1:
         raise InputError(
             f"{folder.name} exports to {len(jobs)} graphs, and one is evaluated at a time. "
             "Export it with `onnx-fp16 optimize --no-fp16`, then name one of the files."
         )
-    return Subject(folder.name, load(jobs[0].path, run.scratch), jobs[0].config, folder)
+    return Subject(folder.name, load(jobs[0].path, workspace.scratch), jobs[0].config, half, folder)
 
 
 def _graph_in(folder: ModelFolder) -> Path:

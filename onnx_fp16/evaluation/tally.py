@@ -14,7 +14,7 @@ from onnx_fp16.evaluation.metrics import Choice, usual
 from onnx_fp16.evaluation.metrics.base import Metric, Needs
 from onnx_fp16.evaluation.reading import Answers, Reading
 from onnx_fp16.evaluation.result import PRECISIONS
-from onnx_fp16.runtime.session import Outputs
+from onnx_fp16.runtime.feeds import Outputs
 
 _LISTED_CHANGES = 1000
 _ROUNDING = 1e-12  # 0.91 - 0.90 is a little more than 0.01.
@@ -78,7 +78,8 @@ class Tally:
                     self._save(record)
                 if record.get("changed"):
                     self.changed_count = (self.changed_count or 0) + 1
-                    self.changed += [rows.as_change(record)] * (len(self.changed) < _LISTED_CHANGES)
+                    if len(self.changed) < _LISTED_CHANGES:
+                        self.changed.append(rows.as_change(record))
         self.rows += len(batch)
 
     @np.errstate(all="ignore")

@@ -30,7 +30,8 @@ def summary(result: Evaluation) -> str:
 
 def _table(result: Evaluation) -> Iterator[str]:
     columns = [precision for precision in PRECISIONS if precision in result.non_finite_rows]
-    columns += ["difference"] * (len(columns) > 1)
+    if len(columns) > 1:
+        columns.append("difference")
     width = max(_LABEL, *map(len, result.metrics))
     yield " " * width + "".join(f"{column:>{_FIGURE}}" for column in columns)
     for name, score in result.metrics.items():
@@ -51,8 +52,9 @@ def _rows(result: Evaluation) -> Iterator[tuple[str, list[str]]]:
     yield "Not finite", [f"{count:,} rows in {name}" for name, count in result.non_finite_rows.items() if count]
     if result.changed_count is not None:
         listed = [_change(change) for change in result.changed[:_CHANGES]]
-        more = ["... --report and --predictions list more"] * (result.changed_count > _CHANGES)
-        yield "Changed", [f"{result.changed_count:,} of {result.rows:,} rows", *listed, *more]
+        if result.changed_count > _CHANGES:
+            listed.append("... --report and --predictions list more")
+        yield "Changed", [f"{result.changed_count:,} of {result.rows:,} rows", *listed]
     if result.padded_batches:
         yield "Padded", [f"{result.padded_batches:,} batch{'es' * (result.padded_batches > 1)}, to multiples of 8"]
     yield "Notes", result.notes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnx_fp16.export.extra import EXPORTING, require
+from onnx_fp16.libraries import EXPORTING, require
 
 if TYPE_CHECKING:
     import numpy as np

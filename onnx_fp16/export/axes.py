@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_fp16.export.preprocessing import Feed
+from onnx_fp16.runtime.feeds import Feed
 
 Axes = Mapping[str, Mapping[int, str]]
 """For an input or an output, the name of each dynamic axis."""

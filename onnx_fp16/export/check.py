@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnxruntime
 
 from onnx_fp16.errors import InputError, VerificationError
-from onnx_fp16.export.graph_file import GraphFile, describe
-from onnx_fp16.export.libraries import explained
-from onnx_fp16.export.preprocessing import Feed
+from onnx_fp16.libraries import explained
 from onnx_fp16.progress import advance
 from onnx_fp16.report import Report
+from onnx_fp16.runtime.executor import installation
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.graph_file import GraphFile, describe
 
 TOLERANCE = 1e-3
 """Both sides are fp32, and differ only in the order of their sums."""
@@ -73,7 +73,7 @@ def _failure(graph: GraphFile, error: float, problem: str) -> VerificationError:
             fp16_weight_share=0.0,
             fp16_flop_share=0.0,
             casts_added=0,
-            runtime={"version": onnxruntime.__version__, "device": "cpu"},
+            runtime={"version": installation().version, "device": "cpu"},
             bytes_before=sum(path.stat().st_size for path in graph.path.parent.glob(f"{graph.path.name}*")),
             bytes_after=0,
         )

@@ -13,12 +13,13 @@ import transformers
 from torch.nn.utils import parametrize
 
 from onnx_fp16.errors import InputError
-from onnx_fp16.export.graph_file import describe
-from onnx_fp16.export.libraries import explained, quietly
-from onnx_fp16.export.preprocessing import Feed, Preprocessor
-from onnx_fp16.export.samples.builtin import MAIN_INPUTS, builtin_batches
-from onnx_fp16.export.source import ModelFolder
 from onnx_fp16.export.tracing import Computation
+from onnx_fp16.libraries import explained, quietly
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.builtin import MAIN_INPUTS, builtin_batches
+from onnx_fp16.samples.graph_file import describe
+from onnx_fp16.samples.preprocessing import Preprocessor
+from onnx_fp16.storage.folder import ModelFolder
 
 # Eager attention is plain matrix products and a softmax, which can be simulated, repaired and fused.
 MODEL_OPTIONS: dict[str, Any] = {

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, warn
-from onnx_fp16.export.source import ModelFolder
+from onnx_fp16.storage.folder import ModelFolder
 
 _GRAPHS = PurePosixPath("onnx")
 _SUFFIX = "_fp16"

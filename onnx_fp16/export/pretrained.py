@@ -8,16 +8,16 @@ from pathlib import Path
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.export.check import check_export
 from onnx_fp16.export.checkpoint import Checkpoint
-from onnx_fp16.export.graph_file import GraphFile
-from onnx_fp16.export.preprocessing import Preprocessor
-from onnx_fp16.export.samples.choice import Samples, default_samples
 from onnx_fp16.export.tasks import choose_task
 from onnx_fp16.progress import advance
+from onnx_fp16.samples.for_folder import FolderSamples, default_samples
+from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.preprocessing import Preprocessor
 
 
 def export_pretrained(
     preprocessor: Preprocessor, config: OptimizationConfig, target: Path
-) -> tuple[dict[Path, float | None], Samples]:
+) -> tuple[dict[Path, float | None], FolderSamples]:
     """Write the graphs of the preprocessor's model into `target`.
 
     Gives each file's worst error against torch, if that was checked, and the samples it was checked on.
@@ -30,7 +30,7 @@ def export_pretrained(
     for path, graph in exported.items():
         graph.save(path)
     if not config.verify:
-        return dict.fromkeys(exported), Samples()
+        return dict.fromkeys(exported), FolderSamples()
     files = [GraphFile(path) for path in exported]
     samples = default_samples(files, preprocessor)
     errors: dict[Path, float | None] = {}

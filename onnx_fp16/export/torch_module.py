@@ -14,10 +14,10 @@ import torch
 from onnx_fp16.errors import InputError
 from onnx_fp16.export.axes import Axes, varying_axes
 from onnx_fp16.export.check import check_export
-from onnx_fp16.export.graph_file import GraphFile
-from onnx_fp16.export.preprocessing import Feed
-from onnx_fp16.export.samples.arguments import call_with, module_feeds
 from onnx_fp16.export.tracing import Computation, Tensors, trace
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.torch_arguments import call_with, module_feeds
 
 # Torch reads a size of 0 or 1 as a constant.
 _SMALLEST_DYNAMIC = 2

@@ -11,10 +11,10 @@ import onnx_ir as ir
 import torch
 
 from onnx_fp16.export.axes import Axes, name_axes
-from onnx_fp16.export.graph_file import describe
-from onnx_fp16.export.libraries import explained, quietly
-from onnx_fp16.export.preprocessing import Feed
 from onnx_fp16.export.tidy import tidy
+from onnx_fp16.libraries import explained, quietly
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.graph_file import describe
 
 # The oldest that torch's exporter writes without converting. Newer ones lose CUDA kernels.
 OPSET = 18

@@ -11,13 +11,14 @@ from typing import Any
 from onnx_fp16.config import OptimizationConfig, matches
 from onnx_fp16.errors import InputError, VerificationError, warn
 from onnx_fp16.export import layout
-from onnx_fp16.export.extra import EXPORTING, require
-from onnx_fp16.export.graph_file import GraphFile
-from onnx_fp16.export.preprocessing import Feed, Preprocessor
-from onnx_fp16.export.samples.choice import Samples, default_samples, given_samples
-from onnx_fp16.export.samples.decoding import PAST, PRESENT
-from onnx_fp16.export.source import ModelFolder
+from onnx_fp16.libraries import EXPORTING, require
 from onnx_fp16.report import FolderReport, Report
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.for_folder import FolderSamples, default_samples, given_samples
+from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.preprocessing import Preprocessor
+from onnx_fp16.samples.scenario import PAST, PRESENT
+from onnx_fp16.storage.folder import ModelFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
         errors, samples = _export(preprocessor, config, scratch)
     else:
         root = folder.path
-        errors, samples = dict.fromkeys(folder.graphs()), Samples()
+        errors, samples = dict.fromkeys(folder.graphs()), FolderSamples()
         if config.task:
             warn(f"{folder.name} is already exported, so the task {config.task!r} has no effect.")
     graphs = [GraphFile(path) for path in errors]
@@ -76,7 +77,7 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
 
 def _export(
     preprocessor: Preprocessor, config: OptimizationConfig, scratch: Path
-) -> tuple[dict[Path, float | None], Samples]:
+) -> tuple[dict[Path, float | None], FolderSamples]:
     require(f"Exporting {preprocessor.folder.name}", *EXPORTING, "transformers")
     from onnx_fp16.export.pretrained import export_pretrained
 

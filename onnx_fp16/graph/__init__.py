@@ -1,1 +1,1 @@
-"""Walking and editing graphs, element types, and passes that keep a model's results."""
+"""Walking and editing graphs, the flow of values through them, and passes that keep a model's results."""

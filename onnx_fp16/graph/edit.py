@@ -1,4 +1,4 @@
-"""Small edits that passes share. Value names are unique across scopes, as `mend` leaves them."""
+"""Small edits that passes share. Value names are unique across scopes, as `canonicalise` leaves them."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _LEVEL_1 = (
 _MAX_ROUNDS = 12  # Each round lets shape inference see a little further.
 
 
-def optimise(context: Context, level: int) -> dict[str, int]:
+def run_passes(context: Context, level: int) -> dict[str, int]:
     """Edit the context's model. Returns the number of changes by pass."""
     counts = Counter({simplify_casts.__name__: simplify_casts(context)})
     for _ in range(_MAX_ROUNDS if level else 0):

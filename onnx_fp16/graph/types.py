@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import cache
 
+import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
@@ -16,7 +17,6 @@ from onnx_fp16.graph.schemas import Signature, Signatures
 from onnx_fp16.graph.stored import Stored, stored_tensors
 
 FLOAT = "tensor(float)"
-HALF = "tensor(float16)"
 BOOL = "tensor(bool)"
 
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -38,6 +38,11 @@ def tensor_type(element: int) -> str | None:
 def element_type(text: str) -> int:
     """The element type of a tensor, or of the tensors in a container."""
     return _ELEMENTS[text.rstrip(")").rpartition("(")[2]]
+
+
+def numpy_type(text: str) -> np.dtype:
+    """The numpy type of a tensor, or of the tensors in a container."""
+    return helper.tensor_dtype_to_np_dtype(element_type(text))
 
 
 def is_integer(text: str | None) -> bool:

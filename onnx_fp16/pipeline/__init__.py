@@ -1,22 +1,21 @@
-"""The two entry points: they check the arguments, run the stages, and put the result in its place."""
+"""The two entry points: they check the arguments, run `stages.py`, and put the result in its place."""
 
 from __future__ import annotations
 
 import os
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import VerificationError
-from onnx_fp16.pipeline.compare import compare_models
-from onnx_fp16.pipeline.convert import convert_loaded
-from onnx_fp16.pipeline.run import checked_config, start_run
+from onnx_fp16.pipeline.source import Source, is_torch_module
+from onnx_fp16.pipeline.stages import compare_graphs, convert_graph
+from onnx_fp16.pipeline.workspace import checked_config, open_workspace
 from onnx_fp16.report import Report
-from onnx_fp16.runtime.samples import SampleSource
-from onnx_fp16.storage.reader import ModelSource, load
+from onnx_fp16.samples.given import SampleSource
+from onnx_fp16.storage.reader import ModelSource
 from onnx_fp16.storage.staging import check_targets, publish, staged
 
 _MODEL_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
@@ -38,28 +37,25 @@ def optimize(
     and the result a `FolderReport`. Raises `VerificationError` if the check fails, and `InputError`
     if something given cannot be used.
     """
-    config, target = checked_config(config), Path(output)
+    config, path = checked_config(config), Path(output)
     if is_folder_source(model):
         from onnx_fp16.pipeline.folder import optimize_folder
 
-        return optimize_folder(os.fspath(model), target, config, samples, force)
-    with start_run(config) as run:
-        if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-            from onnx_fp16.export import export_module
+        return optimize_folder(os.fspath(model), path, config, samples, force)
+    if is_torch_module(model):
+        check_targets([path], [], force)  # Before the export, which is slow.
+    source_files: list[Path] = []
 
-            check_targets([target], [], force)
-            with run.stage("export"):
-                model, samples = export_module(model, samples, run.scratch.folder, verify=config.verify)
-        with run.stage("load"):
-            source = load(model, run.scratch)
-        sources = [*source.files, *_paths_among(samples)]
-        check_targets([target], sources, force)
-        with staged(target.parent, target.name) as staging:
-            report = convert_loaded(run, source, staging / target.name, samples)
-            if report.verdict != "failed" or config.keep_failed:
-                check_targets([target.with_name(file.name) for file in staging.iterdir()], sources, force)
-                publish(staging, target.parent)
-                report = replace(report, output=str(target))
+    def check_source(source: Source) -> None:
+        source_files.extend(source.files)
+        check_targets([path], source_files, force)
+
+    with open_workspace(config) as workspace, staged(path.parent, path.name) as staging:
+        report = convert_graph(workspace, model, samples, staging / path.name, check_source)
+        if report.verdict != "failed" or config.keep_failed:
+            check_targets([path.with_name(file.name) for file in staging.iterdir()], source_files, force)
+            publish(staging, path.parent)
+            report = replace(report, output=str(path))
     return _unless_failed(report)
 
 
@@ -74,8 +70,8 @@ def verify(
 
     Raises `VerificationError` if it does not.
     """
-    with start_run(checked_config(config)) as run:
-        return _unless_failed(compare_models(run, reference, candidate, samples))
+    with open_workspace(checked_config(config)) as workspace:
+        return _unless_failed(compare_graphs(workspace, reference, candidate, samples))
 
 
 def is_folder_source(model: object) -> bool:
@@ -92,8 +88,3 @@ def _unless_failed(report: Report) -> Report:
     if report.verdict == "failed":
         raise VerificationError(report)
     return report
-
-
-def _paths_among(samples: object) -> list[Path]:
-    items = samples if isinstance(samples, list | tuple) else [samples]
-    return [Path(item) for item in items if isinstance(item, str | os.PathLike)]

@@ -6,17 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import InputError, warn
-from onnx_fp16.graph.mend import mend
-from onnx_fp16.pipeline.run import Run, start_run
-from onnx_fp16.precision.flow import Flow
+from onnx_fp16.errors import InputError, RunError, warn
+from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.pipeline.workspace import Workspace, open_workspace
 from onnx_fp16.report.latency import Benchmark
+from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.runtime.latency import can_bind, measure_latency
 from onnx_fp16.runtime.providers import Backend, check_health, choose_backend, nvidia_gpu
-from onnx_fp16.runtime.samples import SampleSource, Shelved, conform, read_samples
-from onnx_fp16.runtime.session import RunError, Session
-from onnx_fp16.runtime.synthetic.search import Synthesiser
+from onnx_fp16.samples.conform import conform
+from onnx_fp16.samples.given import SampleSource, read_samples
+from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.storage.reader import Loaded, load
+from onnx_fp16.targets import Target
 
 MOST_SAMPLES = 8
 _SHOWN_INPUTS = 3
@@ -26,55 +29,57 @@ def benchmark_models(
     names: Sequence[str], config: OptimizationConfig, samples: SampleSource | None, provider: str | None
 ) -> Benchmark:
     """`provider` is `cuda`, `cpu`, or None for CUDA if it works. One model is loaded at a time."""
-    with start_run(config) as run:
-        backend = _backend(provider)
-        models = [load(name, run.scratch) for name in names]
-        feeds, origin = _given(run, models[0], samples) if samples else _synthetic(run, models[0], backend)
-        fitted = [_fitted(run, model, feeds) for model in models]  # Before anything is timed.
+    with open_workspace(config) as workspace:
+        backend = _backend(provider, workspace.target)
+        models = [load(name, workspace.scratch) for name in names]
+        feeds, origin = _given(workspace, models[0], samples) if samples else _synthetic(workspace, models[0], backend)
+        fitted = [_fitted(workspace, model, feeds) for model in models]  # Before anything is timed.
         latencies = []
         for model, own_feeds in zip(models, fitted, strict=True):
             with _naming(model):
-                latencies.append(measure_latency(model, own_feeds, backend.provider))
+                latencies.append(measure_latency(model, [feed.load for feed in own_feeds], backend.provider))
         runtime = f"onnxruntime {backend.version} on {backend.device}"
         return Benchmark(backend.provider, runtime, origin, latencies, list(_notes(backend, models)))
 
 
-def _backend(provider: str | None) -> Backend:
-    cpu = choose_backend("simulated")
+def _backend(provider: str | None, target: Target) -> Backend:
+    cpu = choose_backend("simulated", target)
     if provider == "cpu":
         return cpu
-    if provider is None and (problem := check_health("cuda").problem):
+    if provider is None and (problem := check_health("cuda", target).problem):
         if gpu := nvidia_gpu():
             warn(f"The GPU ({gpu}) was not used, so the CPU is timed: {problem} See `onnx-fp16 doctor`.")
         return cpu
-    return choose_backend("cuda")
+    return choose_backend("cuda", target)
 
 
-def _given(run: Run, model: Loaded, samples: SampleSource) -> tuple[list[Shelved], str]:
-    if run.config.shapes:
+def _given(workspace: Workspace, model: Loaded, samples: SampleSource) -> tuple[list[OnDisk], str]:
+    if workspace.config.shapes:
         warn("--shape has no effect, since samples are given.")
     with _naming(model):
-        feeds = [Shelved(feed, run.scratch) for _, feed in read_samples(samples, model.model)]
+        feeds = [OnDisk(feed, workspace.scratch) for _, feed in read_samples(samples, model.model)]
     if len(feeds) <= MOST_SAMPLES:
         return feeds, f"{len(feeds)} given"
     spread = [feeds[at * len(feeds) // MOST_SAMPLES] for at in range(MOST_SAMPLES)]
     return spread, f"{MOST_SAMPLES} of the {len(feeds)} given, evenly spread"
 
 
-def _synthetic(run: Run, model: Loaded, backend: Backend) -> tuple[list[Shelved], str]:
+def _synthetic(workspace: Workspace, model: Loaded, backend: Backend) -> tuple[list[OnDisk], str]:
     assert model.path
-    synthesiser = Synthesiser(Flow(mend(model).model), run.config.shapes)
-    with _naming(model), Session(model.path, backend.provider, as_deployed=True) as session:
+    synthesiser = Synthesiser(Flow(canonicalise(model).model), workspace.config.shapes)
+    with _naming(model), Executor(backend.provider, as_deployed=True).open(model.path) as session:
         feed, _ = next(synthesiser.samples(session.run))
     shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in feed.items()]
-    shown = ", ".join(shapes[:_SHOWN_INPUTS] + ["..."] * (len(shapes) > _SHOWN_INPUTS))
-    return [Shelved(feed, run.scratch)], f"1 synthetic: {shown or 'no inputs'}"
+    shown = ", ".join(shapes[:_SHOWN_INPUTS])
+    if len(shapes) > _SHOWN_INPUTS:
+        shown += ", ..."
+    return [OnDisk(feed, workspace.scratch)], f"1 synthetic: {shown or 'no inputs'}"
 
 
-def _fitted(run: Run, model: Loaded, feeds: list[Shelved]) -> list[Shelved]:
+def _fitted(workspace: Workspace, model: Loaded, feeds: list[OnDisk]) -> list[OnDisk]:
     """The same values, in the types of this model's inputs."""
     with _naming(model):
-        return [Shelved(conform(feed.load(), model.model), run.scratch) for feed in feeds]
+        return [OnDisk(conform(feed.load(), model.model), workspace.scratch) for feed in feeds]
 
 
 def _notes(backend: Backend, models: list[Loaded]) -> Iterator[str]:

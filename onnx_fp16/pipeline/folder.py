@@ -10,12 +10,13 @@ from typing import Any
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, VerificationError, collect_warnings
 from onnx_fp16.export import layout
-from onnx_fp16.export.samples.given import listed
-from onnx_fp16.export.source import ModelFolder
 from onnx_fp16.export.work_list import Job, work_list
-from onnx_fp16.pipeline.convert import convert
+from onnx_fp16.pipeline.stages import convert_graph
+from onnx_fp16.pipeline.workspace import open_workspace
 from onnx_fp16.progress import Stopwatch
 from onnx_fp16.report import FolderReport, Report
+from onnx_fp16.samples.given import listed
+from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.scratch import scratch_space
 from onnx_fp16.storage.staging import check_targets, publish, staged
 
@@ -56,9 +57,10 @@ def _check_out(out: Path, source: Path, force: bool) -> None:
 
 
 def _convert(job: Job, staging: Path, warnings: Sequence[str]) -> Report:
-    target = staging / job.name
-    target.parent.mkdir(parents=True, exist_ok=True)
-    report = convert(job.path, target, job.config, job.feeds or None)
+    path = staging / job.name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open_workspace(job.config) as workspace:
+        report = convert_graph(workspace, job.path, job.feeds or None, path)
     return replace(
         report,
         source=job.label,

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx_fp16.graph import walk
+from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.schemas import Signatures
-from onnx_fp16.graph.types import FLOAT, HALF
-from onnx_fp16.precision.flow import Flow
+from onnx_fp16.graph.types import FLOAT
+from onnx_fp16.targets import HalfType
 
 
 @dataclass(frozen=True)
@@ -22,24 +23,18 @@ class Weight:
     """Elements that are stored."""
 
 
-def weights(model: ModelProto) -> list[Weight]:
-    """Each stored fp32 or fp16 tensor of more than one element, largest first.
+def weights(model: ModelProto, half: HalfType) -> list[Weight]:
+    """Each stored tensor of more than one element, in fp32 or in the half type, the largest first.
 
     Inputs that ONNX defines as fp32, such as Resize's `scales`, are no weights.
     """
     signatures = Signatures(model)
     found = []
-    holders = [(graph.node, list(_initializers(graph))) for graph in walk.graphs(model.graph)]
-    for function in model.functions:
-        defaults = [
-            weight for a in function.attribute_proto for weight in _in_attribute(f"{function.name}.{a.name}", a)
+    for nodes, stored in _scopes(model):
+        held = [
+            weight for weight in (*stored, *_in_nodes(nodes)) if weight.data_type in (TensorProto.FLOAT, half.element)
         ]
-        holders.append((function.node, defaults))
-        bodies = (body for node in function.node for body in walk.subgraphs(node))
-        holders += [(graph.node, list(_initializers(graph))) for body in bodies for graph in walk.graphs(body)]
-    for nodes, held in holders:
-        held += _in_nodes(nodes)
-        exempt = _defined_as_fp32(nodes, signatures) if any(w.data_type == TensorProto.FLOAT for w in held) else set()
+        exempt = _defined_as_fp32(nodes, signatures, half) if fp32_weights(held) else set()
         found += [weight for weight in held if weight.name not in exempt]
     return sorted(found, key=lambda weight: -weight.size)
 
@@ -48,22 +43,19 @@ def fp32_weights(found: list[Weight]) -> list[Weight]:
     return [weight for weight in found if weight.data_type == TensorProto.FLOAT]
 
 
-def weight_shares(flow: Flow, found: list[Weight]) -> tuple[float, float]:
-    """The share of weights stored in fp16, and the share that is, but is widened as the model loads."""
+def weight_shares(flow: Flow, found: list[Weight], half: HalfType) -> tuple[float, float]:
+    """The share of weights stored in the half type, and the share that is, but is widened as the model loads."""
     total = sum(weight.size for weight in found)
     if not total:
-        return float(HALF in flow.types.values()), 0.0
-    halves = [weight for weight in found if weight.data_type == TensorProto.FLOAT16]
-    widened = [
-        weight
-        for weight in halves
-        if any(step.op == "Cast" and flow.types.get(step.key) == FLOAT for step in flow.readers.get(weight.name, ()))
-    ]
-    return sum(weight.size for weight in halves) / total, sum(weight.size for weight in widened) / total
-
-
-def count_casts(model: ModelProto) -> int:
-    return sum(walk.op(node) in ("Cast", "CastLike") for node in walk.nodes(model.graph))
+        return float(half.tensor_type in flow.types.values()), 0.0
+    stored = widened = 0
+    for weight in found:
+        if weight.data_type == half.element:
+            stored += weight.size
+            readers = flow.readers.get(weight.name, ())
+            if any(step.op == "Cast" and flow.types.get(step.key) == FLOAT for step in readers):
+                widened += weight.size
+    return stored / total, widened / total
 
 
 def casts_added(before: Flow, after: Flow) -> int:
@@ -76,18 +68,35 @@ def casts_added(before: Flow, after: Flow) -> int:
     return max(real(after) - real(before), 0)
 
 
-def _defined_as_fp32(nodes: Iterable[NodeProto], signatures: Signatures) -> set[str]:
-    return {
-        name
-        for node in walk.with_inner_nodes(nodes)
-        if (signature := signatures(node))
-        for at, name in enumerate(node.input)
-        if FLOAT in signature.input(at).types and HALF not in signature.input(at).types
-    }
+def _scopes(model: ModelProto) -> Iterator[tuple[Iterable[NodeProto], Iterable[Weight]]]:
+    """The nodes of each graph and function, with the tensors that it stores beside them."""
+    for graph in walk.graphs(model.graph):
+        yield graph.node, _initializers(graph)
+    for function in model.functions:
+        defaults: list[Weight] = []
+        for attribute in function.attribute_proto:
+            defaults += _in_attribute(f"{function.name}.{attribute.name}", attribute)
+        yield function.node, defaults
+        for node in function.node:
+            for body in walk.subgraphs(node):
+                yield from ((graph.node, _initializers(graph)) for graph in walk.graphs(body))
+
+
+def _defined_as_fp32(nodes: Iterable[NodeProto], signatures: Signatures, half: HalfType) -> set[str]:
+    names = set()
+    for node in walk.with_inner_nodes(nodes):
+        signature = signatures(node)
+        if signature is None:
+            continue
+        for at, name in enumerate(node.input):
+            allowed = signature.input(at).types
+            if FLOAT in allowed and half.tensor_type not in allowed:
+                names.add(name)
+    return names
 
 
 def _weight(name: str, tensor: TensorProto, dims: Iterable[int]) -> Iterator[Weight]:
-    if tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16) and math.prod(dims) > 1:
+    if math.prod(dims) > 1:
         yield Weight(name, tensor.data_type, math.prod(tensor.dims))
 
 
@@ -100,7 +109,9 @@ def _initializers(graph: GraphProto) -> Iterator[Weight]:
 
 def _in_nodes(nodes: Iterable[NodeProto]) -> Iterator[Weight]:
     for node in nodes:
-        for attribute in node.attribute if node.domain != "ai.onnx.ml" else ():  # Those are fp32 by definition.
+        if node.domain == "ai.onnx.ml":  # Their attributes are fp32 by definition.
+            continue
+        for attribute in node.attribute:
             name = walk.key(node) if node.op_type == "Constant" else f"{walk.label(node)}.{attribute.name}"
             yield from _in_attribute(name, attribute)
 

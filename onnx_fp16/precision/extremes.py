@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnx_fp16.graph.flow import Step
+from onnx_fp16.graph.operators import COMPARISONS, MOVES, SIZES, ops
 from onnx_fp16.precision.facts import Facts
-from onnx_fp16.precision.flow import Step
-from onnx_fp16.precision.operators import COMPARISONS, HALF_MAX, MOVES, SIZES, ops
 
 STAND_IN = 30000.0
 """Two such masks and their scores still add up to a finite number."""
@@ -40,7 +40,7 @@ def find_extremes(facts: Facts) -> list[Extreme]:
     sources = [
         name
         for name, stats in facts.stats.items()
-        if (stats.peak > HALF_MAX or stats.has_infinity) and name not in flow.inputs
+        if (stats.peak > facts.half.largest or stats.has_infinity) and name not in flow.inputs
     ]
     carriers = flow.downstream(sources, lambda step, value: _carries(facts, step, value))
     values = {*sources, *(port.value for step in carriers for port in step.writes)}
@@ -75,8 +75,8 @@ def _stand_in(facts: Facts, sources: list[str], steps: list[Step], values: froze
             (facts.flow.scalar(name), at) for step in steps for at, name in enumerate(step.inputs) if name in values
         ]
         if all(limit is not None and (limit > 0) == (at == 2) for limit, at in limits):
-            return HALF_MAX  # A bound that no fp16 value can reach.
-    if any(facts.stats[name].ordinary_peak > HALF_MAX for name in sources):
+            return facts.half.largest  # A bound that no fp16 value can reach.
+    if any(facts.stats[name].ordinary_peak > facts.half.largest for name in sources):
         return None
     if not values.isdisjoint(facts.flow.outputs):
         return None

@@ -7,25 +7,31 @@ from functools import cached_property
 from onnx import TensorProto
 
 from onnx_fp16.graph import walk
-from onnx_fp16.precision.flow import Flow, Step
-from onnx_fp16.precision.operators import HALF_MAX, HALF_MIN_NORMAL, LOOKUPS, MATRIX, MOVES
+from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.operators import LOOKUPS, MATRIX, MOVES
+from onnx_fp16.precision.flexible import Flexible, find_flexible
 from onnx_fp16.progress import advance
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.stats import Stats, measure
-
-_TINY_RMS = HALF_MIN_NORMAL / 8  # Rounding to subnormals then costs over 2e-3 of the norm.
+from onnx_fp16.targets import Target
 
 
 class Facts:
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
+    def __init__(self, flow: Flow, target: Target) -> None:
+        self.flow, self.target, self.half = flow, target, target.half
+
+    @cached_property
+    def flexible(self) -> Flexible:
+        """The steps and ports that can take the half type."""
+        return find_flexible(self.flow, self.target)
 
     @cached_property
     def stats(self) -> dict[str, Stats]:
         """Of each stored fp32 tensor, and of what each ConstantOfShape fills with."""
         held = {name: stored.tensor for name, stored in self.flow.stored.items()}
-        fills = (step for step in self.flow.steps if step.op == "ConstantOfShape")
-        held |= {step.key: fill for step in fills if (fill := walk.attribute(step.node, "value")) is not None}
+        for step in self.flow.steps:
+            if step.op == "ConstantOfShape" and (fill := walk.attribute(step.node, "value")) is not None:
+                held[step.key] = fill
         floats = {name: tensor for name, tensor in held.items() if tensor.data_type == TensorProto.FLOAT}
         on_disk = {name: tensor for name, tensor in floats.items() if tensors.is_reference(tensor)}
         found: dict[str, Stats] = {}
@@ -36,10 +42,19 @@ class Facts:
         return {name: found.get(name) or measure(tensor) for name, tensor in floats.items()}
 
     def is_too_big(self, value: str) -> bool:
-        return value in self.stats and self.stats[value].peak > HALF_MAX
+        return value in self.stats and self.stats[value].peak > self.half.largest
 
     def is_too_small(self, value: str) -> bool:
-        return value in self.stats and 0 < self.stats[value].rms < _TINY_RMS
+        """Whether rounding the tensor to subnormals would cost over 2e-3 of its norm."""
+        return value in self.stats and 0 < self.stats[value].rms < self.half.smallest_normal / 8
+
+    def is_half(self, value: str) -> bool:
+        """Whether the value has the half type already."""
+        return self.flow.types.get(value) == self.half.tensor_type
+
+    def widens(self, step: Step) -> bool:
+        """Whether the step is a Cast from the half type."""
+        return step.op == "Cast" and self.is_half(step.inputs[0])
 
     @cached_property
     def weights(self) -> set[str]:

@@ -9,33 +9,35 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.graph import types, validate, walk
+from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.interface import feedable_inputs
-from onnx_fp16.graph.mend import mend
+from onnx_fp16.graph.operators import CONTROL, SIZES, ops
 from onnx_fp16.graph.stored import constant_tensor
 from onnx_fp16.precision import census
 from onnx_fp16.precision.extremes import find_extremes
 from onnx_fp16.precision.facts import Facts
-from onnx_fp16.precision.flow import Flow
-from onnx_fp16.precision.operators import CONTROL, SIZES, half_kernel, ops
 from onnx_fp16.progress import advance
 from onnx_fp16.report.inspection import Inspection, NodeWithoutKernel, OutOfRange, SizedTensor
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.storage.stats import measure
+from onnx_fp16.targets import Target
 
 _CASTS = ops("Cast CastLike")
 _NOT_COMPUTING = _CASTS | SIZES | CONTROL | ops("Constant")
 _WORST_FIRST = ("too_large", "infinite", "too_small", "stand_in")
 
 
-def inspect_model(loaded: Loaded) -> Inspection:
+def inspect_model(loaded: Loaded, target: Target) -> Inspection:
     """Sizes are those of the file; nodes are counted with its functions inlined."""
-    flow = Flow(mend(loaded, check_types=False).model)
+    flow = Flow(canonicalise(loaded, check_types=False).model)
+    facts, half = Facts(flow, target), target.half
     nodes = list(walk.nodes(flow.model.graph))
-    precisions = Counter(_precision(flow, node) for node in nodes)
-    targets = Counter(flow.types.get(walk.key(node)) for node in nodes if walk.op(node) in _CASTS)
-    stored, widened = census.weight_shares(flow, census.weights(flow.model))
+    precisions = Counter(_precision(facts, node) for node in nodes)
+    cast_to = Counter(flow.types.get(walk.key(node)) for node in nodes if walk.op(node) in _CASTS)
+    stored, widened = census.weight_shares(flow, census.weights(flow.model, half), half)
     return Inspection(
         model=loaded.name,
         bytes=loaded.size,
@@ -48,13 +50,13 @@ def inspect_model(loaded: Loaded) -> Inspection:
         fp16_weight_share=stored,
         widened_weight_share=widened,
         fp32_weights=[
-            SizedTensor(w.name, w.size, 4 * w.size) for w in census.fp32_weights(census.weights(loaded.model))
+            SizedTensor(w.name, w.size, 4 * w.size) for w in census.fp32_weights(census.weights(loaded.model, half))
         ],
-        nodes={"total": len(nodes), "float16": precisions["float16"], "float32": precisions["float32"]},
-        casts={"total": targets.total(), "to_float16": targets[types.HALF], "to_float32": targets[types.FLOAT]},
-        no_fp16_kernel=list(_without_kernel(flow)),
+        nodes={"total": len(nodes), "float16": precisions[half.name], "float32": precisions["float32"]},
+        casts={"total": cast_to.total(), "to_float16": cast_to[half.tensor_type], "to_float32": cast_to[types.FLOAT]},
+        no_fp16_kernel=list(_without_kernel(facts)),
         unknown_operators=sorted({step.op for step in flow.steps if not step.signature} - CONTROL),
-        out_of_range=sorted(_out_of_range(flow), key=lambda found: (_WORST_FIRST.index(found.problem), -found.peak)),
+        out_of_range=sorted(_out_of_range(facts), key=lambda found: (_WORST_FIRST.index(found.problem), -found.peak)),
     )
 
 
@@ -91,23 +93,24 @@ def _bytes_by_type(model: ModelProto) -> dict[str, int]:
     return dict(sizes.most_common())
 
 
-def _precision(flow: Flow, node: NodeProto) -> str | None:
-    """None for a node that computes with neither."""
+def _precision(facts: Facts, node: NodeProto) -> str | None:
+    """None for a node that computes with neither fp32 nor the half type."""
     if walk.op(node) in _NOT_COMPUTING:
         return None
-    found = {flow.types.get(name) for name in (*node.input, *node.output)}
-    return "float16" if types.HALF in found else "float32" if types.FLOAT in found else None
+    found = {facts.flow.types.get(name) for name in (*node.input, *node.output)}
+    if facts.half.tensor_type in found:
+        return facts.half.name
+    return "float32" if types.FLOAT in found else None
 
 
-def _without_kernel(flow: Flow) -> Iterator[NodeWithoutKernel]:
-    for step in flow.steps:
-        precision = _precision(flow, step.node)
-        if precision and step.signature and not half_kernel(step.op, step.signature.version):
+def _without_kernel(facts: Facts) -> Iterator[NodeWithoutKernel]:
+    for step in facts.flow.steps:
+        precision = _precision(facts, step.node)
+        if precision and step.signature and not facts.target.half_kernel(step.op, step.signature.version):
             yield NodeWithoutKernel(walk.label(step.node), step.op, precision)
 
 
-def _out_of_range(flow: Flow) -> Iterator[OutOfRange]:
-    facts = Facts(flow)
+def _out_of_range(facts: Facts) -> Iterator[OutOfRange]:
     replaceable = {name for extreme in find_extremes(facts) if extreme.stand_in for name in extreme.sources}
     for name, stats in facts.stats.items():
         if facts.is_too_big(name):
@@ -115,8 +118,8 @@ def _out_of_range(flow: Flow) -> Iterator[OutOfRange]:
         elif facts.is_too_small(name):
             yield OutOfRange(name, "float32", "too_small", stats.peak, stats.rms)
     # In an fp16 tensor an infinity is all that is left of a value that did not fit.
-    halves = [stored for stored in flow.stored.values() if stored.tensor.data_type == TensorProto.FLOAT16]
+    halves = [stored for stored in facts.flow.stored.values() if stored.tensor.data_type == facts.half.element]
     for done, stored in enumerate(halves):
         advance("scan weights", done, len(halves))
         if (stats := measure(stored.tensor)).has_infinity:
-            yield OutOfRange(stored.name, "float16", "infinite", stats.peak, stats.rms)
+            yield OutOfRange(stored.name, facts.half.name, "infinite", stats.peak, stats.rms)

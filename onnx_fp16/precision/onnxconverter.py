@@ -1,4 +1,7 @@
-"""Carries out a plan with onnxconverter-common, and mends the types that it leaves behind."""
+"""Carries out a plan with onnxconverter-common, and corrects the types that it leaves behind.
+
+This bridge is frozen. It serves float16 on the `cuda` target, and gets no other features.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.graph import edit, types, walk
+from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.operators import CONTROL, SIZES
 from onnx_fp16.graph.order import sort_nodes
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.casts import simplify_casts
@@ -16,27 +21,29 @@ from onnx_fp16.graph.passes.duplicates import merge_duplicates
 from onnx_fp16.graph.passes.identities import bypass_identities
 from onnx_fp16.graph.stored import stored_tensors
 from onnx_fp16.precision.apply import declare, name_half_output, saturate
-from onnx_fp16.precision.flow import Flow, Step
-from onnx_fp16.precision.operators import CONTROL, HALF_MAX, SIZES
+from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Plan
-from onnx_fp16.precision.rewrites import shield_layer_norms
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.storage.writer import MAX_INLINE_BYTES, in_memory, stored_size
+from onnx_fp16.targets import CUDA, Target
 
 _SMALLEST = 2.0**-24  # Left at its defaults the library clamps weights to between 1e-7 and 1e4.
 
 
-def apply_with_library(model: ModelProto, plan: Plan, scratch: Scratch) -> ModelProto:
+def apply_with_library(model: ModelProto, plan: Plan, target: Target, scratch: Scratch) -> ModelProto:
     from onnxconverter_common import float16
 
+    if target is not CUDA:
+        raise InputError("onnxconverter-common converts only to float16, for CUDA. Use --converter native.")
     if stored_size(model) > MAX_INLINE_BYTES:
         raise InputError("onnxconverter-common converts no model above 2 GB. Use --converter native.")
     flow = Flow(edit.copy(model))
-    saturate(flow, plan, scratch)
-    wishes = _Wishes(flow, plan)
-    halved = {wishes.results.get(name, name) for name, shift in plan.half_tensors.items() if not shift}
+    facts = Facts(flow, target)
+    saturate(facts, plan, scratch)
+    planned = _PlannedTypes(facts, plan)
+    halved = {planned.results.get(name, name) for name, shift in plan.half_tensors.items() if not shift}
     exact = {name: stored for name, stored in stored_tensors(flow.model).items() if name not in halved}
     try:
         with warnings.catch_warnings():
@@ -44,9 +51,9 @@ def apply_with_library(model: ModelProto, plan: Plan, scratch: Scratch) -> Model
             converted = float16.convert_float_to_float16(
                 in_memory(flow.model),
                 _SMALLEST,
-                HALF_MAX,
+                target.half.largest,
                 op_block_list=[],
-                node_block_list=wishes.blocked,
+                node_block_list=planned.blocked,
                 check_fp16_ready=False,
             )
     except Exception as error:  # It raises whatever its own code runs into.
@@ -57,22 +64,23 @@ def apply_with_library(model: ModelProto, plan: Plan, scratch: Scratch) -> Model
             stored.tensor.CopyFrom(exact[name].tensor)
         elif stored.tensor.data_type == TensorProto.FLOAT:
             tensors.convert(stored.tensor, TensorProto.FLOAT16)
-    wishes.enforce(converted)
+    planned.enforce(converted)
     context = Context(converted, frozenset(), scratch)
     for tidy in (simplify_casts, bypass_identities, merge_duplicates):
         tidy(context)
     prune(converted)
-    shield_layer_norms(converted)
+    target.guard_against_rewrites(converted, target.half)
     for tensor, may_refer in all_tensors(converted):
         if may_refer:
             scratch.spill(tensor)
     return ModelProto.FromString(converted.SerializeToString())
 
 
-class _Wishes:
+class _PlannedTypes:
     """The precision that the plan gives each input of each node, by node name, which the library keeps."""
 
-    def __init__(self, flow: Flow, plan: Plan) -> None:
+    def __init__(self, facts: Facts, plan: Plan) -> None:
+        self.facts, flow = facts, facts.flow
         self.model, self.names = flow.model, edit.Names.of(flow.model)
         taken = {""}
         for node in walk.nodes(self.model.graph):
@@ -84,9 +92,9 @@ class _Wishes:
         self.halved: dict[str, Step] = {}
         self.blocked: list[str] = []
         for step in flow.steps:
-            half = step.flexible and step.key not in plan.kept
+            half = step in facts.flexible and step.key not in plan.kept
             self.reads |= {
-                (step.node.name, port.position): half and port.flexible for port in step.reads if not port.info
+                (step.node.name, port.position): half and port in facts.flexible for port in step.reads if not port.info
             }
             self.declared |= {port.value: half for port in step.writes if port.info}
             for port in step.reads:
@@ -127,18 +135,18 @@ class _Wishes:
             del graph.value_info[:]
             for value in (*graph.input, *graph.output):
                 if value.name in self.declared:
-                    declare(value, self.declared[value.name])
+                    declare(value, TensorProto.FLOAT16 if self.declared[value.name] else TensorProto.FLOAT)
         added = {node.output[0]: node.input[0] for node in walk.nodes(model.graph) if node.name not in self.own}
         casts = []
 
         def visit(node: NodeProto, found: dict[str, str]) -> None:
             if node.name in self.halved:
-                name_half_output(node, self.halved[node.name])
+                name_half_output(node, self.halved[node.name], self.facts)
             for at, name in enumerate(node.input):
                 half = self.reads.get((node.name, at))
                 if half is None:
                     continue
-                wanted, uncast = types.HALF if half else types.FLOAT, name
+                wanted, uncast = self.facts.half.tensor_type if half else types.FLOAT, name
                 while uncast in added:
                     uncast = added[uncast]
                 # The library rounds to fp16 even between two blocked nodes, and for a Shape alone.

@@ -22,10 +22,14 @@ class Rescale:
     """A product runs in fp16 on operands times 2**-shift, and is scaled back in fp32."""
 
     shifts: tuple[int, int]
-    """For the first two inputs. A bias is shifted by their sum."""
+    """For the first two inputs."""
     weight: int
     """Which of the two is the weight."""
     reason: str
+
+    def shift_of_input(self, position: int) -> int:
+        """A bias, which is the third input, is shifted as the product is."""
+        return self.shifts[position] if position < 2 else sum(self.shifts)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,20 @@
-"""Makes fp32 regions few and whole, since every Cast is a kernel launch and a pass over memory."""
+"""Makes fp32 regions few and whole, since every Cast is a kernel launch and a pass over memory.
+
+A cheap step whose inputs are to be had in fp32, and whose readers all want fp32, would need a Cast on each side
+only to run in the half type. Such steps join the fp32 region beside them. They are found in two sweeps: a forward
+one collects the steps that can get their inputs in fp32, and a backward one drops those with a half-precision reader.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from onnx_fp16.graph.types import HALF
+from onnx_fp16.graph.flow import Flow, Port, Step
+from onnx_fp16.graph.operators import CONTROL, MATRIX, SIZES
 from onnx_fp16.precision.facts import Facts
-from onnx_fp16.precision.flow import Flow, Step
-from onnx_fp16.precision.operators import CONTROL, MATRIX, SIZES
 from onnx_fp16.precision.plan import Keep
 
-_CHEAP_WEIGHTS = 1023  # Elements. More are worth a Cast to hold in fp16.
-
-_JOINED = Keep("joins an fp32 region", "it lies between fp32 nodes, so fp16 would only add casts")
+_CHEAP_WEIGHTS = 1023  # Elements. More are worth a Cast to hold in the half type.
 
 
 def reads_any_precision(step: Step) -> bool:
@@ -28,63 +30,60 @@ def join_regions(
     half_io: Collection[str],
 ) -> dict[str, Keep]:
     """The cheap steps that get their inputs in fp32 and whose every reader wants fp32."""
-    flow = facts.flow
+    flow, flexible = facts.flow, facts.flexible
 
-    def is_wide(step: Step, flexible: bool) -> bool:
-        return step.key in kept or not flexible
+    def is_fp32(step: Step, port: Port) -> bool:
+        return step.key in kept or port not in flexible
 
-    anchors = {
-        port.value
-        for step in flow.steps
-        for port in step.writes
-        if is_wide(step, port.flexible) and not _widens(flow, step)
-    }
-    anchors.update(rescaled)
-    wanted = {
-        port.value
-        for step in flow.steps
-        for port in step.reads
-        if is_wide(step, port.flexible) and not reads_any_precision(step)
-    }
-    at_hand = anchors | wanted | {name for name in flow.inputs if name not in half_io}
+    written_in_fp32 = set(rescaled)
+    read_in_fp32: set[str] = set()
+    for step in flow.steps:
+        if not facts.widens(step):
+            written_in_fp32.update(port.value for port in step.writes if is_fp32(step, port))
+        if not reads_any_precision(step):
+            read_in_fp32.update(port.value for port in step.reads if is_fp32(step, port))
+
+    available = written_in_fp32 | read_in_fp32 | flow.inputs.difference(half_io)
     joined: dict[Step, None] = {}
     for step in flow.steps:
-        free = step.flexible and step.key not in kept and step.key not in pinned_half
-        if free and not facts.is_layer(step) and _is_cheap(flow, step) and at_hand.issuperset(flow.computed(step)):
+        is_free = step in flexible and step.key not in kept and step.key not in pinned_half
+        if is_free and _is_cheap(facts, step) and available.issuperset(flow.computed(step)):
             joined[step] = None
-            at_hand.update(step.outputs)
+            available.update(step.outputs)
 
     def has_half_reader(value: str) -> bool:
-        return value in half_io or any(
-            port.value == value and not is_wide(reader, port.flexible)
-            for reader in flow.readers.get(value, ())
-            if reader not in joined and not reads_any_precision(reader)
-            for port in reader.reads
-        )
+        for reader in flow.readers.get(value, ()):
+            if reader in joined or reads_any_precision(reader):
+                continue
+            if any(port.value == value and not is_fp32(reader, port) for port in reader.reads):
+                return True
+        return value in half_io
 
     for step in reversed(list(joined)):
         # Joining a last layer saves nothing, since its weights would need a cast instead.
-        ends_model = not flow.outputs.isdisjoint(step.outputs) and _weights(flow, step) > 1
-        if ends_model or any(has_half_reader(port.value) for port in step.writes):
+        is_last_layer = not flow.outputs.isdisjoint(step.outputs) and _largest_weight(flow, step) > 1
+        if is_last_layer or any(has_half_reader(port.value) for port in step.writes):
             del joined[step]
-    # What lies only between the model's inputs and outputs is to be converted.
-    return {
-        step.key: _JOINED
-        for region in flow.regions(joined, flow.float_links)
-        if any(not anchors.isdisjoint(flow.computed(step)) or not wanted.isdisjoint(step.outputs) for step in region)
-        for step in region
-    }
+
+    def touches_fp32_step(step: Step) -> bool:
+        return not written_in_fp32.isdisjoint(flow.computed(step)) or not read_in_fp32.isdisjoint(step.outputs)
+
+    keep = Keep("joins an fp32 region", f"it lies between fp32 nodes, so {facts.half.label} would only add casts")
+    result: dict[str, Keep] = {}
+    for region in flow.regions(joined, flow.float_links):
+        # A region that lies only between the model's inputs and outputs is to be converted.
+        if any(map(touches_fp32_step, region)):
+            result |= {step.key: keep for step in region}
+    return result
 
 
-def _widens(flow: Flow, step: Step) -> bool:
-    return step.op == "Cast" and flow.types.get(step.inputs[0]) == HALF
-
-
-def _is_cheap(flow: Flow, step: Step) -> bool:
-    if step.op in MATRIX or step.op in CONTROL or reads_any_precision(step) or _widens(flow, step):
+def _is_cheap(facts: Facts, step: Step) -> bool:
+    if step.op in MATRIX or step.op in CONTROL or facts.is_layer(step):
         return False
-    return _weights(flow, step) <= _CHEAP_WEIGHTS
+    if reads_any_precision(step) or facts.widens(step):
+        return False
+    return _largest_weight(facts.flow, step) <= _CHEAP_WEIGHTS
 
 
-def _weights(flow: Flow, step: Step) -> int:
+def _largest_weight(flow: Flow, step: Step) -> int:
     return max((flow.stored[port.value].size for port in step.reads if port.value in flow.stored), default=0)

@@ -6,14 +6,17 @@ import math
 from collections.abc import Collection, Mapping
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.graph.types import FLOAT, HALF
+from onnx_fp16.graph.flow import Port, Step
+from onnx_fp16.graph.operators import SIZES
+from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.precision.facts import Facts
-from onnx_fp16.precision.flow import Port, Step
-from onnx_fp16.precision.operators import SIZES
 from onnx_fp16.precision.plan import Keep
 from onnx_fp16.storage.stats import MASK_MAGNITUDE
 
-_SHIFTED_EXPONENT = 15  # The largest element lands just below 2**15.
+
+def is_strict(config: OptimizationConfig) -> bool:
+    """Whether every weight must be stored in the half type."""
+    return config.weights_precision not in (None, "float32")
 
 
 def half_tensors(
@@ -24,46 +27,54 @@ def half_tensors(
     half_io: Collection[str],
     blocked: Collection[str],
 ) -> dict[str, int]:
-    """The tensors to store in fp16, each with its shift."""
-    flow = facts.flow
-    strict = config.weights_precision == "float16"
-    wanted = strict or (config.fp16 and config.weights_precision is None)
-    found = {}
-    for name, stored in flow.stored.items():
-        if flow.types.get(name) != FLOAT:
-            continue
-        if stored.overridable:
-            if name in half_io:
-                found[name] = 0
-            continue
+    """The tensors to store in the half type, each with its shift."""
+    flow, strict = facts.flow, is_strict(config)
+    prefers_half = strict or (config.fp16 and config.weights_precision is None)
+
+    def shift_of(name: str) -> int | None:
+        """None if the tensor stays in fp32."""
+        stored = flow.stored[name]
+        if stored.overridable:  # It has the type of the input that it is the default of.
+            return 0 if name in half_io else None
+
         uses = [(step, port) for step in flow.readers.get(name, ()) for port in step.reads if port.value == name]
-        wide = [(step, port) for step, port in uses if step.key in kept or not port.flexible]
-        wide = [(step, port) for step, port in wide if step.op not in SIZES]
-        returned = name in flow.outputs and name not in half_io
-        needed_exactly = any(not port.flexible or kept[step.key].exact for step, port in wide)
+        fp32_uses = [
+            (step, port)
+            for step, port in uses
+            if step.op not in SIZES and (step.key in kept or port not in facts.flexible)
+        ]
         fits = name in saturated or not facts.is_too_big(name)
-        if stored.size <= 1:  # No weight: it follows its readers.
-            if uses and fits and not (wide or returned or name in blocked):
-                found[name] = 0
-        elif strict and not any(_is_defined_as_fp32(step, port) for step, port in uses):
-            if fits and not (wide and facts.is_too_small(name)):
-                found[name] = 0
-            elif (
-                stored.is_fixed
-                and (shift := _shift(facts.stats[name].peak, facts.stats[name].ordinary_peak)) is not None
-            ):
-                found[name] = shift
-        elif wanted and fits and not (returned or needed_exactly or name in blocked):
-            found[name] = 0
+        is_pinned = name in blocked or (name in flow.outputs and name not in half_io)
+
+        if stored.size <= 1:  # This is no weight, so it follows its readers.
+            return 0 if uses and fits and not fp32_uses and not is_pinned else None
+        if strict and not any(_is_defined_as_fp32(facts, step, port) for step, port in uses):
+            if fits and not (fp32_uses and facts.is_too_small(name)):
+                return 0
+            return _shift_into_range(facts, name) if stored.is_fixed else None
+        is_needed_exactly = any(port not in facts.flexible or kept[step.key].exact for step, port in fp32_uses)
+        return 0 if prefers_half and fits and not is_pinned and not is_needed_exactly else None
+
+    found = {}
+    for name in flow.stored:
+        if flow.types.get(name) == FLOAT and (shift := shift_of(name)) is not None:
+            found[name] = shift
     return found
 
 
-def _is_defined_as_fp32(step: Step, port: Port) -> bool:
-    return bool(step.signature and not port.info and HALF not in step.signature.input(port.position).types)
+def _is_defined_as_fp32(facts: Facts, step: Step, port: Port) -> bool:
+    if step.signature is None or port.info:
+        return False
+    return facts.half.tensor_type not in step.signature.input(port.position).types
 
 
-def _shift(peak: float, ordinary_peak: float) -> int | None:
-    """None where masks and ordinary values are mixed, since no shift holds both."""
-    if peak >= MASK_MAGNITUDE and 0 < ordinary_peak < peak / 2**24:
+def _shift_into_range(facts: Facts, name: str) -> int | None:
+    """The shift that puts the tensor's largest element just below half of the type's largest value.
+
+    None where masks and ordinary values are mixed, since no shift holds both.
+    """
+    stats = facts.stats[name]
+    if stats.peak >= MASK_MAGNITUDE and 0 < stats.ordinary_peak < stats.peak / 2**24:
         return None
-    return max(math.frexp(peak)[1] - _SHIFTED_EXPONENT, -126)
+    (_, exponent), (_, largest_exponent) = math.frexp(stats.peak), math.frexp(facts.half.largest)
+    return max(exponent - (largest_exponent - 1), -126)  # Its factor, 2**shift, must be a normal fp32 number.

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnx_fp16.graph import walk
+from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.operators import MATRIX
 from onnx_fp16.graph.shapes import infer_shapes
-from onnx_fp16.graph.types import HALF
-from onnx_fp16.precision.flow import Flow, Step
-from onnx_fp16.precision.operators import MATRIX
+from onnx_fp16.targets import HalfType
 
 _NOMINAL_AXIS = 128
 
@@ -23,12 +23,12 @@ class Extent(NamedTuple):
     last: float
 
 
-def matrix_steps(flow: Flow) -> list[Step]:
-    return [step for step in flow.steps if step.op in MATRIX and (step.reads or in_half(flow, step))]
+def matrix_steps(flow: Flow, half: HalfType) -> list[Step]:
+    return [step for step in flow.steps if step.op in MATRIX and (step.reads or in_half(flow, step, half))]
 
 
-def in_half(flow: Flow, step: Step) -> bool:
-    return flow.types.get(step.inputs[0]) == HALF
+def in_half(flow: Flow, step: Step, half: HalfType) -> bool:
+    return flow.types.get(step.inputs[0]) == half.tensor_type
 
 
 def operands(step: Step) -> list[str]:
@@ -55,31 +55,36 @@ def multiply_adds(step: Step, extents: Mapping[str, Extent]) -> float:
     return math.sqrt(first.size * second.size * result.size)  # Exact for two matrices.
 
 
-def estimate_work(flow: Flow) -> dict[str, float]:
+def estimate_work(flow: Flow, half: HalfType) -> dict[str, float]:
     """Work by step without running the model: a batch of one, and other dynamic axes at 128."""
     shapes = infer_shapes(flow.model, lambda axis, _: _NOMINAL_AXIS if axis else 1)
     work = {}
-    for step in matrix_steps(flow):
-        sizes = {name: shapes.get(name, (None,)) or (1,) for name in operands(step)}
-        if all(isinstance(size, int) for shape in sizes.values() for size in shape):
-            extents = {name: Extent(math.prod(s), s[0], s[-1]) for name, s in sizes.items()}  # type: ignore[arg-type]
+    for step in matrix_steps(flow, half):
+        extents = {}
+        for name in operands(step):
+            shape = shapes.get(name, (None,)) or (1,)
+            sizes = [size for size in shape if isinstance(size, int)]
+            if len(sizes) == len(shape):
+                extents[name] = Extent(math.prod(sizes), sizes[0], sizes[-1])
+        if extents.keys() >= set(operands(step)):
             work[step.key] = multiply_adds(step, extents)
-        else:
-            held = [math.prod(s) for s in sizes.values() if all(isinstance(size, int) for size in s)]  # type: ignore[arg-type]
-            work[step.key] = _NOMINAL_AXIS * float(max(held, default=_NOMINAL_AXIS))
+        else:  # As a rule the operand that is known is the weight, and each of its elements is used once a token.
+            largest = max((extent.size for extent in extents.values()), default=_NOMINAL_AXIS)
+            work[step.key] = _NOMINAL_AXIS * float(largest)
     return work
 
 
-def is_mixed(flow: Flow) -> bool:
+def is_mixed(flow: Flow, half: HalfType) -> bool:
     """Whether the share of work in fp16 depends on the sizes."""
-    return len({in_half(flow, step) for step in matrix_steps(flow)}) > 1
+    return len({in_half(flow, step, half) for step in matrix_steps(flow, half)}) > 1
 
 
-def half_share(flow: Flow, work: Mapping[str, float]) -> float:
+def half_share(flow: Flow, work: Mapping[str, float], half: HalfType) -> float:
     """The share of matrix work in fp16. Without any `work` each product counts the same."""
-    steps = matrix_steps(flow)
+    steps = matrix_steps(flow, half)
     if not steps:
-        return float(HALF in flow.types.values())
+        return float(half.tensor_type in flow.types.values())
     amounts = [work.get(step.key, 0.0) for step in steps]
-    amounts = amounts if any(amounts) else [1.0] * len(steps)
-    return sum(amount for step, amount in zip(steps, amounts, strict=True) if in_half(flow, step)) / sum(amounts)
+    if not any(amounts):
+        amounts = [1.0] * len(steps)
+    return sum(amount for step, amount in zip(steps, amounts, strict=True) if in_half(flow, step, half)) / sum(amounts)

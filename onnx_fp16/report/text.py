@@ -77,10 +77,10 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         yield "On the CPU", [f"{len(report.cpu_nodes)} nodes, such as {report.cpu_nodes[0]}"]
     if report.method:
         yield "Runtime", [f"onnxruntime {report.runtime['version']} on {report.runtime['device']}"]
-    synthetic = ["The samples were synthetic. Give --samples for a verdict on real inputs."] * (
-        report.samples == "synthetic"
-    )
-    yield "Notes", synthetic + report.notes
+    notes = list(report.notes)
+    if report.samples == "synthetic":
+        notes.insert(0, "The samples were synthetic. Give --samples for a verdict on real inputs.")
+    yield "Notes", notes
     yield "Warnings", report.warnings
 
 

@@ -1,1 +1,1 @@
-"""Running models: providers, the fp16 simulation, samples, and comparing outputs."""
+"""Running models in onnxruntime. No other package starts a session."""

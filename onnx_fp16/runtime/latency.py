@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
 from onnx_fp16.progress import advance
 from onnx_fp16.report.latency import Latency
-from onnx_fp16.runtime.samples import Shelved
-from onnx_fp16.runtime.session import Feed, Session
+from onnx_fp16.runtime.executor import Executor, Phase
+from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.storage.reader import Loaded
 
 # For each feed, at least. The seconds are shared among the feeds.
@@ -18,16 +18,20 @@ WARM_UP_RUNS, WARM_UP_SECONDS = 3, 0.5
 TIMED_RUNS, TIMED_SECONDS = 10, 2.0
 
 
-def measure_latency(model: Loaded, feeds: Sequence[Shelved], provider: str) -> Latency:
-    """Feed by feed: on CUDA a new shape costs a search for kernels, and sizes would pass for noise."""
+def measure_latency(model: Loaded, feeds: Sequence[Callable[[], Feed]], provider: str) -> Latency:
+    """Time the model on each feed in turn, which the functions in `feeds` load.
+
+    Feeds are not mixed: on CUDA a new shape costs a search for kernels, and sizes would pass for noise.
+    """
     assert model.path
     bind = provider == "cuda" and can_bind(model.model)
-    warm_up, timed = (WARM_UP_RUNS, WARM_UP_SECONDS / len(feeds)), (TIMED_RUNS, TIMED_SECONDS / len(feeds))
+    warm_up = Phase(WARM_UP_RUNS, WARM_UP_SECONDS / len(feeds))
+    timed = Phase(TIMED_RUNS, TIMED_SECONDS / len(feeds))
     times, rows = [], []
-    with Session(model.path, provider, as_deployed=True, timed=True) as session:
-        for done, shelved in enumerate(feeds):
+    with Executor(provider, as_deployed=True).open(model.path, timed=True) as session:
+        for done, load_feed in enumerate(feeds):
             advance(f"time {model.name}", done, len(feeds))
-            feed = shelved.load()
+            feed = load_feed()
             times.append(session.time_runs(feed, bind, warm_up, timed))
             rows.append(batch_size(model.model, feed))
     return summarise(model.name, times, rows, session.cpu_nodes)

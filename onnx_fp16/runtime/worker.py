@@ -1,6 +1,6 @@
 """The process in which onnxruntime runs, so that a model that crashes it is a finding and not the end.
 
-`session.py` starts this file as a script and calls the methods of `Worker` through its pipes. It
+`process.py` starts this file as a script and calls the methods of `Worker` through its pipes. It
 imports nothing of the package, to start quickly.
 """
 

@@ -75,6 +75,13 @@ def publish(staging: Path, out_folder: Path) -> None:
             path.replace(target)
 
 
+def move_model(path: Path, destination: Path) -> None:
+    """Move a model that is alone in its folder, with its external data, and remove that folder."""
+    for file in path.parent.iterdir():
+        file.replace(destination.with_name(file.name))
+    path.parent.rmdir()
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace `path` in one step."""
     with staged(path.parent, path.name) as staging:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from onnx_fp16.precision.flow import Step
-from onnx_fp16.precision.operators import SIZES
+from onnx_fp16.graph.flow import Step
+from onnx_fp16.graph.operators import SIZES
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.precision.planner import Planner
 
@@ -22,7 +22,9 @@ class Unit:
 
     keys: tuple[str, ...]
     weights: float
+    """Their share of the model's weights."""
     cost: float
+    """Of keeping them in fp32, where all weights cost 1 and all matrix work costs 1."""
     has_layer: bool
     """Whether one of them applies learned weights."""
 
@@ -35,9 +37,12 @@ class Piece:
     score: float
     """The judge's score with this piece alone in fp16, on the worst sample."""
     best_score: float = math.inf
+    """The same on the best sample."""
 
     def risk(self, floor: float) -> float:
         """The square of the score to expect on other inputs, since rounding errors add up in squares.
+
+        `floor` is the score that is left with every piece in fp32, which is not this piece's doing.
 
         An error that differs much between samples is being amplified by the model, and will be more so
         on some other input: piper's flow gives 3e-3 to 2e-2 on four phrases, and 6e-2 on a fifth.
@@ -68,27 +73,33 @@ def total_cost(pieces: Iterable[Piece]) -> float:
 
 
 def find_units(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tuple[Unit, ...]:
-    """Every step that computes in fp16, or reads weights that were rounded to it."""
+    """Every step that computes in the half type, or reads weights that were rounded to it, in the graph's order."""
     flow = planner.flow
 
     def rounded_weights(step: Step) -> int:
         return sum(flow.stored[port.value].size for port in step.reads if port.value in plan.half_tensors)
 
-    fixed = {key for key, keep in planner.static.items() if keep.exact} | planner.allowed
-    steps = [
-        step
-        for step in planner.steps
-        if step.key not in fixed and step.op not in SIZES and (step.key not in planner.static or rounded_weights(step))
-    ]
-    # A mask is saturated for all its readers or for none.
-    leader = {step: extreme.steps[0] for extreme in planner.extremes if extreme.peak for step in extreme.steps}
+    def can_be_widened(step: Step) -> bool:
+        if step.key in planner.allowed or step.op in SIZES:
+            return False
+        keep = planner.static.get(step.key)
+        return keep is None or (not keep.exact and rounded_weights(step) > 0)
+
+    steps = list(filter(can_be_widened, planner.steps))
+    # A mask is saturated for all its readers or for none, so those are one unit.
+    first_reader = {step: extreme.steps[0] for extreme in planner.extremes if extreme.peak for step in extreme.steps}
     groups: dict[Step, list[Step]] = {}
     for step in steps:
-        groups.setdefault(leader.get(step, step), []).append(step)
-    all_weights, all_work = sum(stored.size for stored in flow.stored.values()) or 1, sum(work.values()) or 1
+        groups.setdefault(first_reader.get(step, step), []).append(step)
+
+    all_weights = sum(stored.size for stored in flow.stored.values()) or 1
+    all_work = sum(work.values()) or 1
     units = []
     for group in groups.values():
-        weights = sum(map(rounded_weights, group)) / all_weights
-        cost = weights + sum(work.get(step.key, 0) for step in group) / all_work + _ALL_STEPS * len(group) / len(steps)
-        units.append(Unit(tuple(step.key for step in group), weights, cost, any(map(planner.facts.is_layer, group))))
+        weight_share = sum(map(rounded_weights, group)) / all_weights
+        work_share = sum(work.get(step.key, 0) for step in group) / all_work
+        cost = weight_share + work_share + _ALL_STEPS * len(group) / len(steps)
+        units.append(
+            Unit(tuple(step.key for step in group), weight_share, cost, any(map(planner.facts.is_layer, group)))
+        )
     return tuple(units)

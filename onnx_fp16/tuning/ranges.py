@@ -8,14 +8,14 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx_fp16.graph import edit
+from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.types import FLOAT
-from onnx_fp16.precision.flow import Flow, Step
 from onnx_fp16.progress import advance
-from onnx_fp16.runtime.judge import Judge
-from onnx_fp16.runtime.kernels import held_values, holds_values
-from onnx_fp16.runtime.taps import Taps, flat
+from onnx_fp16.simulation.taps import Taps, flat
+from onnx_fp16.verification.judge import Judge
 
 _SINGULAR_AT_ZERO = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
+"""For each operator, the position of the input that must not become zero."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Range:
     least: float
     """The smallest magnitude that is not zero. Measured only where a zero does harm."""
     inner: float
-    """The peak of what CUDA's kernel holds in fp16 on the way to this value."""
+    """The peak of what the target's kernel holds in the half type on the way to this value."""
 
     @property
     def peak(self) -> float:
@@ -43,32 +43,36 @@ def measure_ranges(judge: Judge, flow: Flow) -> dict[str, Range]:
         name for name in (*flow.inputs, *flow.producer) if flow.types.get(name) == FLOAT and name not in flow.stored
     ]
     singular = set(map(singular_input, flow.steps))
-    fused = {step.key: step.node for step in flow.steps if holds_values(step.node)}
+    inner_values = judge.target.inner_values
+    fused = {step.key: step for step in flow.steps if step.op in inner_values}
 
     def tap(build: edit.Builder, value: str) -> list[tuple[str, int]]:
-        numbers = _bounds(build, value) + ([_least(build, value)] if value in singular else [])
-        for held in held_values(build, fused[value]) if value in fused else ():
-            numbers += _bounds(build, held)
+        """The bounds, then the least magnitude if that matters, then the bounds of each inner value."""
+        numbers = _bounds(build, value)
+        if value in singular:
+            numbers.append(_least(build, value))
+        if step := fused.get(value):
+            for inner in inner_values[step.op](build, step.node):
+                numbers += _bounds(build, inner)
         return [(number, 1) for number in numbers]
 
     taps = Taps(dict.fromkeys(values, tap))
     samples = [*judge.evidence.samples, *judge.evidence.probes]
     greatest: dict[str, np.ndarray] = {}
-    with judge.open_reference(flow.model, taps.attach) as runner:
+    with judge.open_for_measuring(flow.model, taps.attach) as runner:
         for done, sample in enumerate(samples):
             advance("measure ranges", done, len(samples))
             for name, found in taps.read(runner, sample.feed.load()).items():
                 greatest[name] = np.fmax(greatest.get(name, found), found)
-    return {
-        name: Range(
-            high=float(found[0]),
-            low=-float(found[1]),
-            least=-float(found[2]) if name in singular else np.inf,
-            inner=float(found[2 + (name in singular) :].max(initial=0)),
-        )
-        for name, found in greatest.items()
-        if found[:2].max() > -np.inf
-    }
+
+    ranges = {}
+    for name, found in greatest.items():
+        if not found[:2].max() > -np.inf:
+            continue
+        high, negated_low, *rest = found.tolist()
+        least = -rest.pop(0) if name in singular else np.inf
+        ranges[name] = Range(high, -negated_low, least, inner=float(np.max(rest, initial=0)))
+    return ranges
 
 
 def _bounds(build: edit.Builder, value: str) -> list[str]:
@@ -78,6 +82,7 @@ def _bounds(build: edit.Builder, value: str) -> list[str]:
 
 
 def _least(build: edit.Builder, value: str) -> str:
+    """Zeros count as ones, so that they are not the minimum."""
     sizes = build("Abs", flat(build, value))
     zeros = build("Cast", build("Not", build("Greater", sizes, build.constant(0))), to=TensorProto.FLOAT)
     return build("Neg", build("ReduceMin", build("Add", sizes, zeros)))

@@ -1,11 +1,19 @@
-"""Finds the cheapest set of nodes whose return to fp32 brings a model within its tolerance.
+"""Finds a cheap set of nodes whose return to fp32 brings a model within its tolerance.
 
-1. Locate: bisect the graph, measuring the error of each piece when it alone is in fp16.
-2. Choose: rank the pieces by error for their cost, and find how many of the first must go to fp32.
-3. Take back: try each chosen piece in fp16 again, or half of it, or at least its weights.
+The idea is that rounding errors from different parts of a graph are nearly independent, so they add up in
+squares. The error of a part can therefore be measured alone, with all the rest in fp32, and the parts can be
+ranked by how much error they cause for what it costs to keep them in fp32.
 
-Pieces are measured on two samples. What is chosen must then hold on all the others. All figures are
-the judge's scores, on which 1 is the tolerance.
+1. Locate. Bisect the graph into pieces, and measure each piece alone, on the worst sample and on the best.
+2. Choose. Rank the pieces, and find how many of the first must be in fp32 for every sample to pass.
+3. Undo. Return each chosen piece to the half type; if that fails, try its halves; and if that fails, round
+   only its weights.
+
+For example, suppose that the first half of a graph alone scores 3 and the second 0.2. Only the first is split
+further. If its quarters score 2.9 and 0.3, the quarter with 2.9 is split again, and so on down to a few nodes.
+
+All figures are the judge's scores, on which 1 is the tolerance. The invariant is that `_Search.best` always holds
+the best findings so far, so the search can stop wherever the budget of runs ends.
 """
 
 from __future__ import annotations
@@ -19,17 +27,15 @@ from onnx_fp16.precision.mixed import LEFT
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.precision.work import in_half, matrix_steps
-from onnx_fp16.runtime.judge import Judge, Outcome
 from onnx_fp16.tuning.pieces import Piece, total_cost
-from onnx_fp16.tuning.trials import OutOfRuns, Realise, Trials
+from onnx_fp16.tuning.trials import ApplyPlan, OutOfRuns, Trials
+from onnx_fp16.verification.judge import Judge, Outcome
+from onnx_fp16.verification.verdict import AIM
 
-AIM = 0.5
-"""For the samples, since other inputs will be worse."""
-
-_FORECAST = 0.7  # For what the pieces left in fp16 are expected to give on other inputs.
-_BARELY = 0.75
+_FORECAST = 0.7  # The score that the pieces left in the half type may be expected to give on other inputs.
+_BARELY = 0.75  # A pass with a higher score is worth more to improve.
 _NEGLIGIBLE = 0.05
-_LOCATING = 0.55  # Of the budget.
+_LOCATING = 0.55  # The share of the budget that locating may take.
 
 # Costs, where all weights are 1 and all matrix work is 1.
 _DEAREST_MARGIN = 0.75
@@ -44,123 +50,165 @@ class Repaired:
     runs: int
 
 
-def repair(planner: Planner, findings: Findings, judge: Judge, realise: Realise, outcome: Outcome) -> Repaired:
-    if any(in_half(planner.flow, step) for step in matrix_steps(planner.flow)):
+def repair(planner: Planner, findings: Findings, judge: Judge, apply: ApplyPlan, outcome: Outcome) -> Repaired:
+    """`outcome` is that of the plan made from `findings`, which fails, or passes only narrowly."""
+    flow, half = planner.flow, planner.facts.half
+    if any(in_half(flow, step, half) for step in matrix_steps(flow, half)):
         # The model was converted before, and this is why its ends were left in fp32.
         return Repaired(findings.keeping({step.key: LEFT for step in planner.steps}), 0)
-    search = _Search(Trials(planner, findings, judge, realise, outcome), outcome.score)
+    search = _Search(Trials(planner, findings, judge, apply, outcome), outcome.score)
     with suppress(OutOfRuns):
         if outcome.score > 1:
-            search.mend()
+            search.bring_within_tolerance()
         else:
             search.widen_margin()
     return Repaired(search.best, search.trials.runs)
 
 
+@dataclass(frozen=True)
+class _Goal:
+    score: float
+    """What every sample must stay within."""
+    risk: float
+    """What the risks of all pieces in the half type may add up to. Without this, a lucky run would decide."""
+
+
 class _Search:
     def __init__(self, trials: Trials, score: float) -> None:
-        self.trials, self.whole = trials, Piece(trials.units, score)
-        self.best, self.floor = trials.findings, 0.0
+        self.trials = trials
+        self.whole = Piece(trials.units, score)
+        """The part of the graph that is searched."""
+        self.best = trials.findings
+        self.floor = 0.0
+        """The score with all of `whole` in fp32."""
+        weights = sum(stored.size for stored in trials.planner.flow.stored.values())
+        self.least_cost_to_split = min(weights / 1e10, 0.05)
+        """A cheaper piece is not worth more runs. This grows with the model, since so does the time of a run."""
 
     def widen_margin(self) -> None:
         """The model passes narrowly, and may not on other inputs. Buy what margin is cheap."""
         self.trials.budget //= 4
         affordable = _CHEAP if self.whole.score > _BARELY else _NEARLY_FREE
         chosen: list[Piece] = []
-        for piece in self.locate(self.trials.budget - 4):
+        for piece in self.locate(runs=self.trials.budget - 4):
             if piece.score > _NEGLIGIBLE and total_cost([*chosen, piece]) <= affordable:
                 chosen.append(piece)
-        least = self.whole.score
-        for count in sorted({math.ceil(len(chosen) * quarters / 4) for quarters in (1, 2, 3, 4)} - {0}):
+        # The last four runs try a quarter of those pieces, then half, and so on.
+        counts = {math.ceil(len(chosen) * quarters / 4) for quarters in (1, 2, 3, 4)}
+        lowest = self.whole.score
+        for count in sorted(counts - {0}):
+            if lowest <= AIM:
+                break
             findings = self.trials.keeping(chosen[:count])
-            if least > AIM and (score := self.trials.score(findings, give_up_above=least)) < least:
-                self.best, least = findings, score
+            score = self.trials.score(findings, give_up_above=lowest)
+            if score < lowest:
+                self.best, lowest = findings, score
 
-    def mend(self) -> None:
-        everything = self.trials.keeping([self.whole])
-        self.floor = self.trials.score(everything)
+    def bring_within_tolerance(self) -> None:
+        all_in_fp32 = self.trials.keeping([self.whole])
+        self.floor = self.trials.score(all_in_fp32)
         if self.floor < self.whole.score:
-            self.best = everything
+            self.best = all_in_fp32
         if self.floor > 1:
-            return  # What is still in fp16 is so because the user asked for it.
-        self.spare_layers()
-        pieces = self.locate(self.trials.budget * _LOCATING)
-        scores = {0: self.whole.score, len(pieces): self.floor}
+            return  # What is still in the half type is so because the user asked for it.
+        self.leave_layers_out_if_possible()
+        pieces = self.locate(runs=self.trials.budget * _LOCATING)
+        count, goal = self.choose(pieces)
+        self.undo(pieces[:count], _Goal(goal.score, goal.risk - self.risk(pieces[count:])))
 
-        def fewest(aim: float, least: int = 0) -> int:
-            def suffices(count: int) -> bool:
-                if count not in scores:
-                    scores[count] = self.trials.score(self.trials.keeping(pieces[:count]), give_up_above=1)
-                    if scores[count] <= aim:
-                        self.best = self.trials.keeping(pieces[:count])
-                return scores[count] <= aim
-
-            return least if suffices(least) else bisect.bisect_left(range(len(pieces)), True, least, key=suffices)
-
-        aim, forecast = max(AIM, (self.floor + 1) / 2 if self.floor > AIM / 2 else 0), _FORECAST**2
-        count = fewest(aim, next(n for n in range(len(pieces) + 1) if self.risk(pieces[n:]) <= forecast))
-        for plainer in (aim, 1.0):  # A margin is not worth the larger part of the model.
-            if total_cost(pieces[:count]) > _DEAREST_MARGIN:
-                fewer = fewest(plainer)
-                if total_cost(pieces[fewer:count]) > _DEAREST_MARGIN:
-                    count, aim, forecast = fewer, plainer, math.inf
-        self.take_back(pieces[:count], aim, forecast - self.risk(pieces[count:]))
-
-    def spare_layers(self) -> None:
-        """If fp32 between the layers is enough, as for attention scores in every block, look only there.
+    def leave_layers_out_if_possible(self) -> None:
+        """If fp32 between the layers is enough, as for attention scores in every block, search only there.
 
         Bisecting would not find that, since every stretch of the graph has some of the error.
         """
         between = Piece(tuple(unit for unit in self.whole.units if not unit.has_layer), self.whole.score)
-        if 0 < len(between.units) < len(self.whole.units):
-            findings = self.trials.keeping([between])
-            if (score := self.trials.score(findings, give_up_above=AIM)) <= AIM:
-                self.whole, self.trials.units, self.best, self.floor = between, between.units, findings, score
-
-    def is_worth_splitting(self, piece: Piece) -> bool:
-        return len(piece.units) > 1 and piece.cost > self.trials.least_stake
-
-    def risk(self, pieces: list[Piece]) -> float:
-        return sum(piece.risk(self.floor) for piece in pieces)
+        if not 0 < len(between.units) < len(self.whole.units):
+            return
+        findings = self.trials.keeping([between])
+        score = self.trials.score(findings, give_up_above=AIM)
+        if score <= AIM:
+            self.whole, self.trials.units = between, between.units
+            self.best, self.floor = findings, score
 
     def locate(self, runs: float) -> list[Piece]:
         """Pieces that make up the whole, those with the most risk for their cost first."""
         pieces = [self.whole] if self.whole.units else []
         while self.trials.runs + 2 <= runs:
-            harmful = [p for p in pieces if self.is_worth_splitting(p) and self.risk([p]) > _NEGLIGIBLE**2]
+            harmful = [piece for piece in pieces if self.can_split(piece) and self.risk([piece]) > _NEGLIGIBLE**2]
             if not harmful:
                 break
             # Splitting gains most where a piece is both harmful and dear.
             piece = max(harmful, key=lambda piece: min(self.risk([piece]), 1) * piece.cost)
             pieces.remove(piece)
-            pieces += map(self.trials.alone, piece.halves())
+            pieces += map(self.trials.measure_alone, piece.halves())
         return sorted(pieces, key=lambda piece: -self.risk([piece]) / piece.cost)
 
-    def take_back(self, exact: list[Piece], aim: float, slack: float) -> None:
-        """`slack` is the risk that may be added. Without it, a lucky run would decide."""
-        trials, pending = self.trials, list(exact)
-        widened: list[Piece] = []
+    def choose(self, pieces: list[Piece]) -> tuple[int, _Goal]:
+        """How many of the first pieces go to fp32, and the goal that they reach."""
+        scores = {0: self.whole.score, len(pieces): self.floor}
+
+        def fewest_that_reach(aim: float, at_least: int = 0) -> int:
+            def is_enough(count: int) -> bool:
+                if count not in scores:
+                    findings = self.trials.keeping(pieces[:count])
+                    scores[count] = self.trials.score(findings, give_up_above=1)
+                    if scores[count] <= aim:
+                        self.best = findings
+                return scores[count] <= aim
+
+            if is_enough(at_least):
+                return at_least
+            return bisect.bisect_left(range(len(pieces)), True, at_least, key=is_enough)
+
+        # If even fp32 uses much of the tolerance, aim halfway between that and failing.
+        aim = (self.floor + 1) / 2 if self.floor > AIM / 2 else AIM
+        goal = _Goal(aim, _FORECAST**2)
+        safe_count = next(count for count in range(len(pieces) + 1) if self.risk(pieces[count:]) <= goal.risk)
+        count = fewest_that_reach(aim, at_least=safe_count)
+
+        # A margin is not worth the larger part of the model. Give up the forecast first, and then the aim.
+        for lesser_aim in (aim, 1.0):
+            if total_cost(pieces[:count]) > _DEAREST_MARGIN:
+                fewer = fewest_that_reach(lesser_aim)
+                if total_cost(pieces[fewer:count]) > _DEAREST_MARGIN:
+                    count, goal = fewer, _Goal(lesser_aim, math.inf)
+        return count, goal
+
+    def undo(self, exact: list[Piece], goal: _Goal) -> None:
+        """Try to take each of the chosen pieces back, the dearest first."""
+        trials = self.trials
+        with_rounded_weights: list[Piece] = []
+        untried = list(exact)
+        spare_risk = goal.risk
         self.best = trials.keeping(exact)
 
-        def holds(findings: Findings, added: Piece) -> bool:
-            nonlocal slack
-            if self.risk([added]) > slack or trials.score(findings, give_up_above=aim) > aim:
+        def accept_if_good(findings: Findings, added: Piece) -> bool:
+            nonlocal spare_risk
+            if self.risk([added]) > spare_risk or trials.score(findings, give_up_above=goal.score) > goal.score:
                 return False
-            self.best, slack = findings, slack - self.risk([added])
+            self.best = findings
+            spare_risk -= self.risk([added])
             return True
 
-        while pending:
-            piece = max(pending, key=lambda piece: piece.cost)
-            pending.remove(piece)
+        while untried:
+            piece = max(untried, key=lambda piece: piece.cost)
+            untried.remove(piece)
             others = [other for other in exact if other is not piece]
-            if holds(trials.keeping(others, widened), piece):
+            if accept_if_good(trials.keeping(others, with_rounded_weights), piece):
                 exact = others
-            elif self.is_worth_splitting(piece) and trials.budget - trials.runs > 3 * len(pending) + 6:
-                halves = [trials.alone(units) for units in piece.halves()]
-                exact, pending = others + halves, pending + halves
-                self.best = trials.keeping(exact, widened)
-            elif piece.has_weights and holds(
-                trials.keeping(others, [*widened, piece]), trials.alone(piece.units, weights_only=True)
-            ):
-                exact = others
-                widened.append(piece)
+            elif self.can_split(piece) and trials.runs_left > 3 * (len(untried) + 2):  # Each piece may take 3 runs.
+                halves = [trials.measure_alone(units) for units in piece.halves()]
+                exact = others + halves
+                untried += halves
+                self.best = trials.keeping(exact, with_rounded_weights)
+            elif piece.has_weights:
+                weights_alone = trials.measure_alone(piece.units, weights_only=True)
+                if accept_if_good(trials.keeping(others, [*with_rounded_weights, piece]), weights_alone):
+                    exact = others
+                    with_rounded_weights.append(piece)
+
+    def can_split(self, piece: Piece) -> bool:
+        return len(piece.units) > 1 and piece.cost > self.least_cost_to_split
+
+    def risk(self, pieces: list[Piece]) -> float:
+        return sum(piece.risk(self.floor) for piece in pieces)

@@ -6,7 +6,7 @@ import pytest
 
 from onnx_fp16.report.latency import Benchmark, Latency, latency_summary
 from onnx_fp16.runtime import latency, worker
-from onnx_fp16.runtime.session import Session
+from onnx_fp16.runtime.executor import Session
 from tests.kit import dense, matrix, normal, parse, save
 from tests.stand_ins.fixtures import listed_gpu, stand_in_folder, stand_ins
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -137,11 +138,20 @@ def test_names_from_the_model_stay_text_and_the_summary_fits_a_screen(cli):
 def test_progress_shows_on_a_terminal():
     reader, terminal = os.openpty()
     line = [sys.executable, "-m", "onnx_fp16", "optimize", "model.onnx", "-o", "out.onnx"]
-    result = subprocess.run(
-        line, stdout=subprocess.PIPE, stderr=terminal, env={**os.environ, "TERM": "xterm"}, check=True
-    )
-    assert b"report" in os.read(reader, 1 << 16)
-    assert b"\x1b" not in result.stdout
+    with subprocess.Popen(
+        line, stdout=subprocess.PIPE, stderr=terminal, env={**os.environ, "TERM": "xterm"}
+    ) as process:
+        os.close(terminal)
+        # The slower the run, the more often the line is redrawn, so read all of it while it comes.
+        shown = b""
+        with contextlib.suppress(OSError):  # Linux raises where other systems give the end of the file.
+            while chunk := os.read(reader, 1 << 16):
+                shown += chunk
+        summary = process.stdout.read()
+    os.close(reader)
+    assert process.returncode == 0
+    assert b"report" in shown  # The last stage is drawn once more as the display closes.
+    assert b"\x1b" not in summary
 
 
 def test_help_imports_nothing_heavy():

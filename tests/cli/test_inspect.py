@@ -153,7 +153,7 @@ def test_names_stay_text_in_the_terminal(cli, tmp_path):
 
 @pytest.mark.parametrize("external", [False, True])
 def test_weights_are_streamed_and_nothing_is_run(cli, tmp_path, monkeypatch, external):
-    monkeypatch.setattr("onnx_fp16.runtime.session.Session.__init__", lambda *_, **__: pytest.fail("made a session"))
+    monkeypatch.setattr("onnx_fp16.runtime.executor.Executor.open", lambda *_, **__: pytest.fail("made a session"))
     weight = matrix(2048, 2048)
     weight[-1, -1] = 1e5
     model = parse("(float[N,2048] x) => (float[N,2048] y) { y = MatMul(x, w) }", w=weight)

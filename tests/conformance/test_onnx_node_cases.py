@@ -14,9 +14,9 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from onnx_fp16.graph.types import HALF, infer_types
-from onnx_fp16.runtime.compare.error import arrays
-from onnx_fp16.runtime.runner import declared_types, retyped
+from onnx_fp16.graph.types import infer_types
+from onnx_fp16.runtime.feeds import arrays, declared_types, retyped
+from onnx_fp16.targets import CUDA
 from tests.kit import run
 
 
@@ -65,7 +65,7 @@ def test_each_converts_to_a_valid_model_that_runs(runnable, convert, keep_io_typ
             if keep_io_types:
                 assert [a.dtype for a in arrays(outputs)] == [a.dtype for a in arrays(expected)]
             counts["converted"] += 1
-            counts["with fp16"] += HALF in infer_types(model).values()
+            counts["with fp16"] += CUDA.half.tensor_type in infer_types(model).values()
         except Exception as error:
             problems.append(f"{case.name}: {error!r:.300}")
     print(dict(counts))

@@ -9,8 +9,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx_fp16.graph import walk
-from onnx_fp16.graph.types import FLOAT, HALF, infer_types
-from onnx_fp16.runtime.runner import declared_types, retyped
+from onnx_fp16.graph.types import FLOAT, infer_types
+from onnx_fp16.runtime.feeds import declared_types, retyped
+from onnx_fp16.targets import CUDA
 from tests.kit import nodes, run
 
 F, H, D, I, B = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.BOOL  # noqa: E741
@@ -124,7 +125,7 @@ def wasted_casts(model):
     casts = {
         node.output[0]: node
         for node in nodes(model, "Cast")
-        if {types[node.input[0]], types[node.output[0]]} <= {FLOAT, HALF}
+        if {types[node.input[0]], types[node.output[0]]} <= {FLOAT, CUDA.half.tensor_type}
     }
     repeated = [
         pair

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_fp16 import InputError, evaluate, progress
-from onnx_fp16.evaluation.data import arrays
+from onnx_fp16.samples.readers import npz
 from tests.evaluation.models import FP32, classifier, labelled
 from tests.kit import command, matrix, parse, save
 
@@ -38,8 +38,8 @@ def test_python_data_takes_the_usual_forms(data):
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
 def test_a_big_archive_is_read_a_batch_at_a_time(tmp_path, monkeypatch, write):
     write(tmp_path / "data.npz", **DATA)
-    monkeypatch.setattr(arrays, "_STREAMED_BYTES", 0)
-    monkeypatch.setattr(arrays, "read_npz", None)
+    monkeypatch.setattr(npz, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(npz, "read_npz", None)
     assert accuracy(tmp_path / "data.npz") == 0.8
 
 

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from onnx_fp16 import InputError, optimize
-from onnx_fp16.export.graph_file import GraphFile
-from onnx_fp16.export.samples.feeds import whole_feed
+from onnx_fp16.samples.dealing import whole_feed
+from onnx_fp16.samples.graph_file import GraphFile
 from tests.export import tiny_models
 from tests.export.helpers import FLOAT, FLOAT16, assert_greedy, axes, distance, documented, run, types
 from tests.export.tiny_models import torch, transformers

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 from onnx_fp16 import InputError, OptimizationConfig, optimize
-from onnx_fp16.export.preprocessing import Preprocessor
-from onnx_fp16.export.source import ModelFolder
+from onnx_fp16.samples.preprocessing import Preprocessor
+from onnx_fp16.storage.folder import ModelFolder
 from tests.export import tiny_models
 from tests.export.helpers import axes, distance, run
 from tests.export.tiny_models import torch, transformers

@@ -8,7 +8,7 @@ import pytest
 
 from onnx_fp16 import InputError, VerificationError, optimize
 from onnx_fp16.export import export_module
-from onnx_fp16.export.graph_file import GraphFile
+from onnx_fp16.samples.graph_file import GraphFile
 from tests.export.helpers import axes, distance, run
 from tests.export.tiny_models import torch
 

@@ -32,4 +32,4 @@ def test_only_foreseeable_lookups_use_a_copy_and_all_are_right(monkeypatch, body
         for ids in ([[7, 4000], [-3, 7]], [[1, 2, 3], [4000, 4990, 9]]):
             feed = {"ids": np.int64(ids)}
             np.testing.assert_allclose(session.run(None, feed)[0], run(model, feed)[0], atol=1e-6)
-        assert bool(session._runner._tables._tables) == is_copied
+        assert bool(session._runner._tables._copies) == is_copied

@@ -8,8 +8,8 @@ import shutil
 
 import pytest
 
+from onnx_fp16.runtime.executor import release_worker
 from onnx_fp16.runtime.providers import check_health
-from onnx_fp16.runtime.session import release_worker
 from tests.stand_ins.build import UnsupportedError, build
 
 GPU_NAME = "NVIDIA Imaginary 9000"

@@ -56,7 +56,7 @@ def test_between_any_two_renames_the_output_is_the_old_model_or_the_new(tmp_path
     left, replace = iter(range(renames)), Path.replace
 
     def interrupted(path, target):
-        if next(left, None) is None:
+        if Path(target).parent == tmp_path and next(left, None) is None:
             raise KeyboardInterrupt
         return replace(path, target)
 

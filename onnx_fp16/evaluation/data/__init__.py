@@ -1,4 +1,4 @@
-"""The user's data as a stream of batches. A format is one file here, and one branch of `open_data`."""
+"""The user's data as a stream of batches. A format has a reader in `samples/readers`, and a branch in `open_data`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from onnx_fp16.errors import InputError
-from onnx_fp16.evaluation.data import tables
 from onnx_fp16.evaluation.data.batch import Data, Options
 from onnx_fp16.evaluation.data.images import image_data
 from onnx_fp16.evaluation.data.iterables import python_batches
 from onnx_fp16.evaluation.data.texts import text_batches
 from onnx_fp16.evaluation.subject import Subject
+from onnx_fp16.samples.readers import tables
+from onnx_fp16.samples.readers.npz import npz_files
 
 
 def check_source(source: Any) -> None:
@@ -40,11 +41,11 @@ def open_data(source: Any, subject: Subject, options: Options) -> Data:
         return Data(python_batches([source] if is_one else source, subject, options))
     path = Path(source)
     if path.is_dir():
-        feeds = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".npz")
+        feeds = npz_files(path)
         return Data(python_batches(feeds, subject, options)) if feeds else image_data(path, subject, options.batch_size)
     if path.suffix.lower() == ".npz":
         return Data(python_batches([path], subject, options))
-    table = tables.Table(path, options)
+    table = tables.Table(path, options.columns)
     notes = []
     if columns := table.columns:
         labels = f"labels from {columns.label!r}" if columns.label else "no labels (--label-column names their column)"

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-import math
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.evaluation.data.batch import Batch
 from onnx_fp16.evaluation.interface import Interface
-from onnx_fp16.runtime.samples import read_npz
+from onnx_fp16.samples.readers.npz import Rows, open_npz
 
 _TARGET_KEYS = {"labels": "labels", "label": "labels", "soft_labels": "soft_labels", "soft_label": "soft_labels"}
-_STREAMED_BYTES = 2**25
 
 
 def npz_batches(path: Path, interface: Interface, size: int) -> Iterator[Batch]:
-    with ExitStack() as files:
-        try:
-            arrays = _streamed(path, files) or read_npz(path)
-            yield from split(arrays, interface, size, path.name)
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise InputError(f"{path}: is damaged: {error}.") from None
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+    with open_npz(path) as arrays:
+        yield from split(arrays, interface, size, path.name)
 
 
 def split(values: Mapping[str, Any], interface: Interface, size: int, name: str | list[str]) -> Iterator[Batch]:
@@ -66,7 +55,7 @@ def split(values: Mapping[str, Any], interface: Interface, size: int, name: str 
 
 
 def as_array(name: object, value: Any) -> Any:
-    if isinstance(value, _Rows):
+    if isinstance(value, Rows):
         return value
     try:
         return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
@@ -96,36 +85,5 @@ def _row_axes(inputs: Mapping[str, Any], interface: Interface) -> tuple[int, dic
     return rows, axes
 
 
-class _Rows:
-    """An array in an archive, read a range of rows at a time."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        version = np.lib.format.read_magic(stream)
-        read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        self.shape, by_column, self._dtype = read(stream)
-        if by_column or self._dtype.hasobject:
-            raise ValueError("its rows are not stored one after another")
-        self.ndim, self._stream, self._start = len(self.shape), stream, stream.tell()
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        start, stop, _ = rows.indices(self.shape[0] if self.shape else 1)
-        width = math.prod(self.shape[1:]) * self._dtype.itemsize
-        if self._stream.tell() != self._start + start * width:
-            self._stream.seek(self._start + start * width)
-        data = self._stream.read((stop - start) * width)
-        if len(data) != (stop - start) * width:
-            raise EOFError("an array is cut short")
-        return np.frombuffer(data, self._dtype).reshape((stop - start, *self.shape[1:]) if self.shape else ())
-
-
 def _whole(value: Any) -> Any:
-    return value[:] if isinstance(value, _Rows) else value
-
-
-def _streamed(path: Path, files: ExitStack) -> dict[str, Any] | None:
-    """The arrays of a big archive, left on disk. For any other file `read_npz` does, or says what is wrong."""
-    with suppress(OSError, ValueError, RuntimeError, zipfile.BadZipFile):
-        archive = files.enter_context(zipfile.ZipFile(path))
-        if sum(member.file_size for member in archive.infolist()) > _STREAMED_BYTES:
-            return {n.removesuffix(".npy"): _Rows(files.enter_context(archive.open(n))) for n in archive.namelist()}
-    return None
+    return value[:] if isinstance(value, Rows) else value

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from onnx_fp16.runtime.session import Feed
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.readers.columns import NamedColumns
 
 T = TypeVar("T")
 
@@ -42,8 +43,7 @@ class Data:
 @dataclass(frozen=True)
 class Options:
     batch_size: int
-    text_columns: tuple[str, ...] = ()
-    label_column: str | None = None
+    columns: NamedColumns
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

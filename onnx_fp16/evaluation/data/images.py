@@ -12,9 +12,8 @@ from onnx_fp16.errors import InputError, warn
 from onnx_fp16.evaluation.data.arrays import split
 from onnx_fp16.evaluation.data.batch import Batch, Data, chunks
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.export.preprocessing import read_image
-from onnx_fp16.export.samples.files import SUFFIXES
-from onnx_fp16.runtime.session import Feed
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.readers.images import SUFFIXES, read_image
 
 _CHANNELS = (1, 3)
 
@@ -26,7 +25,7 @@ def image_data(folder: Path, subject: Subject, size: int) -> Data:
     # Classes take turns, since the conversion is tuned on the first batches.
     files = [file for turn in zip_longest(*classes.values()) for file in turn if file]
     if not files and not loose:
-        raise InputError(f"{folder} holds neither .npz files nor images ({', '.join(SUFFIXES['image'])}).")
+        raise InputError(f"{folder} holds neither .npz files nor images ({', '.join(SUFFIXES)}).")
     if files and loose:
         warn(f"{len(loose)} images, such as {loose[0].name}, lie in no class's folder and were left out.")
     return Data(_batches(files or loose, folder, subject, size), len(files or loose), class_order=tuple(classes))
@@ -37,7 +36,7 @@ def _is_shown(name: str) -> bool:
 
 
 def _images(folder: Path, pattern: str) -> list[Path]:
-    found = (path for path in folder.glob(pattern) if path.suffix.lower() in SUFFIXES["image"] and path.is_file())
+    found = (path for path in folder.glob(pattern) if path.suffix.lower() in SUFFIXES and path.is_file())
     return sorted(path for path in found if all(map(_is_shown, path.relative_to(folder).parts)))
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data.arrays import as_array, npz_batches, split
 from onnx_fp16.evaluation.data.batch import Batch, Options, chunks
-from onnx_fp16.evaluation.data.columns import Example, find_columns
 from onnx_fp16.evaluation.data.texts import text_batches
 from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.evaluation.subject import Subject
+from onnx_fp16.samples.readers.columns import Example, find_columns
 
 Item = Path | Example | dict[str, Any]
 
@@ -63,7 +63,7 @@ def _understood(item: Any, name: str, interface: Interface, options: Options) ->
         )
     record = {**item, **labels}
     if not any(key in interface.inputs for key in record) and any(isinstance(value, str) for value in item.values()):
-        columns = find_columns(list(record), options)
+        columns = find_columns(list(record), options.columns)
         if columns:
             return columns.example(record, name)
     return {key: as_array(key, value) if key in interface.inputs else value for key, value in record.items()}

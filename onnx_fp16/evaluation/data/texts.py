@@ -8,10 +8,10 @@ import numpy as np
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data.batch import Batch, chunks
-from onnx_fp16.evaluation.data.columns import Example
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.export.graph_file import GraphFile
-from onnx_fp16.export.samples.feeds import whole_feed
+from onnx_fp16.samples.dealing import whole_feed
+from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.readers.columns import Example
 
 
 def text_batches(examples: Iterable[Example], subject: Subject, size: int) -> Iterator[Batch]:

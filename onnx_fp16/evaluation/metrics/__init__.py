@@ -56,7 +56,10 @@ def usual(reading: Reading) -> list[Choice]:
         return choose(["perplexity", "agreement", "kl"])
     if reading.is_embedding:
         return choose(["cosine", "neighbours"])
-    return choose(["accuracy", "f1"] * reading.has_labels + ["agreement"] + ["kl"] * reading.is_float)
+    names = ["accuracy", "f1", "agreement"] if reading.has_labels else ["agreement"]
+    if reading.is_float:
+        names.append("kl")
+    return choose(names)
 
 
 def _choice(item: Any, name: str | None) -> Choice:

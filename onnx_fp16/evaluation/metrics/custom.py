@@ -13,7 +13,7 @@ import numpy as np
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.metrics.base import Metric, Needs
 from onnx_fp16.evaluation.reading import Answers, Reading
-from onnx_fp16.export.libraries import explained
+from onnx_fp16.libraries import explained
 
 Function = Callable[[Any, Any], float]
 
@@ -32,9 +32,10 @@ class Custom(Metric):
 
     def add(self, answers: Answers, baseline: Answers) -> None:
         batch = answers.targets.batch
-        self._outputs.append(
-            answers.values.astype(np.float32) if answers.values.dtype == np.float16 else answers.values
-        )
+        values = answers.values
+        if values.dtype == self.reading.subject.half.dtype:
+            values = values.astype(np.float32)
+        self._outputs.append(values)
         if (labels := batch.soft_labels if batch.labels is None else batch.labels) is not None:
             self._labels.append(labels)
 

@@ -18,10 +18,11 @@ from onnx_fp16.evaluation.arguments import positive
 from onnx_fp16.evaluation.padding.axes import Wanted
 from onnx_fp16.evaluation.padding.fill import Cuts, cut
 from onnx_fp16.evaluation.padding.padder import MULTIPLE, Padder
-from onnx_fp16.graph.mend import mend
-from onnx_fp16.pipeline.run import checked_config, start_run
-from onnx_fp16.precision.flow import Flow
-from onnx_fp16.runtime.runner import Runner
+from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.pipeline.workspace import checked_config, open_workspace
+from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.reader import ModelSource, load
 
@@ -46,15 +47,17 @@ def pad_batch(
         raise InputError(f"A feed must be a dict of arrays by input name, not {type(feed).__name__}.")
     if not config.fp16:
         return dict(feed), partial(_unpad, [], {})
-    with start_run(config) as run, ExitStack() as sessions:
-        mended = cache(lambda: mend(load(model, run.scratch)).model)
-        runner = cache(lambda: sessions.enter_context(Runner(mended(), "cpu", run.scratch)))
+    with open_workspace(config) as workspace, ExitStack() as sessions:
+        canonical = cache(lambda: canonicalise(load(model, workspace.scratch)).model)
+        runner = cache(
+            lambda: sessions.enter_context(Runner(canonical(), Executor("cpu"), workspace.target, workspace.scratch))
+        )
         known = _remembered(_identity(model))
         if not known:
-            known.append(Padder(Flow(mended())))
+            known.append(Padder(Flow(canonical()), workspace.target.half))
         padder = known[0]
         plan = padder.plan(padder.interface.feed(feed), lambda values: runner().run(values), axes, multiple)
-    return padder.apply(plan.steps, dict(feed)), partial(_unpad, list(padder.interface.outputs), plan.cuts)
+    return padder.apply(plan.extensions, dict(feed)), partial(_unpad, list(padder.interface.outputs), plan.cuts)
 
 
 @lru_cache(maxsize=8)

@@ -10,8 +10,8 @@ import numpy as np
 
 from onnx_fp16.errors import InputError, suggestion
 from onnx_fp16.evaluation.interface import Interface, names_target
-from onnx_fp16.runtime.session import Feed
-from onnx_fp16.runtime.synthetic.roles import Input, Role
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.synthetic.roles import Input, Role
 
 Place = tuple[str, int]
 """An input and one of its axes."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from onnx_fp16.evaluation.interface import Interface, names_target
 from onnx_fp16.evaluation.padding.axes import Axis, may_hold_lengths
-from onnx_fp16.runtime.session import Feed, Outputs
-from onnx_fp16.runtime.synthetic.roles import Role
+from onnx_fp16.runtime.feeds import Feed, Outputs
+from onnx_fp16.samples.synthetic.roles import Role
 
 IGNORED = -100
 """The label of a position that does not count, as in torch's losses."""

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnx_fp16.errors import InputError, warn
+from onnx_fp16.errors import InputError, RunError, warn
 from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.evaluation.padding.axes import Axis, Place, Wanted, sequence_axes
 from onnx_fp16.evaluation.padding.fill import Cuts, Fill, cut, extended, fills, growth
-from onnx_fp16.graph.types import HALF
-from onnx_fp16.precision.flow import Flow
-from onnx_fp16.precision.operators import ops
-from onnx_fp16.runtime.compare.error import difference
-from onnx_fp16.runtime.compare.padding import Padding
-from onnx_fp16.runtime.session import Feed, Outputs, RunError
-
-Run = Callable[[Feed], Outputs]
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.operators import ops
+from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
+from onnx_fp16.targets import HalfType
+from onnx_fp16.verification.compare.error import difference
+from onnx_fp16.verification.compare.padding import Padding
 
 MULTIPLE = 8
 # Longer rows are summed in another order, which shows in the last bits.
@@ -27,15 +24,15 @@ _LEAKY = ops("ReduceMax ReduceMin MaxPool GlobalMaxPool ArgMax ArgMin TopK Conv 
 
 
 @dataclass(frozen=True)
-class Step:
+class Extension:
     axis: Axis
     extra: int
     fill: Fill
 
 
 @dataclass(frozen=True)
-class Plan:
-    steps: list[Step]
+class PaddingPlan:
+    extensions: list[Extension]
     cuts: Cuts
 
 
@@ -56,9 +53,9 @@ class _Harmful(Exception):
 class Padder:
     """Remembers what it has shown, so that most batches cost no run."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, half: HalfType) -> None:
         self.interface = Interface(flow)
-        self._tolerance = _HALF_TOLERANCE if HALF in flow.types.values() else _TOLERANCE
+        self._tolerance = _HALF_TOLERANCE if half.tensor_type in flow.types.values() else _TOLERANCE
         self._is_provable = not any(
             step.op in _LEAKY and "float" in flow.types.get(step.inputs[0], "") for step in flow.steps
         )
@@ -67,7 +64,7 @@ class Padder:
         self._refused: set[tuple[tuple[Place, ...], int | None]] = set()
         """With the length that the model does not take, or None if padding changes its outputs."""
 
-    def plan(self, feed: Feed, run: Run, wanted: Wanted | None = None, multiple: int = MULTIPLE) -> Plan:
+    def plan(self, feed: Feed, run: RunModel, wanted: Wanted | None = None, multiple: int = MULTIPLE) -> PaddingPlan:
         """An axis that fails the check is left as it is, or is an error if it was asked for."""
         extras = {
             axis: extra
@@ -79,12 +76,14 @@ class Padder:
             cuts: Counter[tuple[str, int]] = Counter()
             for axis, extra in extras.items():
                 cuts.update(dict.fromkeys(self._proofs[axis.places].growing, extra))
-            return Plan([Step(axis, extra, self._proofs[axis.places].fill) for axis, extra in extras.items()], cuts)
+            return PaddingPlan(
+                [Extension(axis, extra, self._proofs[axis.places].fill) for axis, extra in extras.items()], cuts
+            )
         try:
             expected = run(feed)
         except RunError as error:
             raise InputError(f"The model does not run on this feed: {error}.") from None
-        plan = Plan([], {})
+        plan = PaddingPlan([], {})
         for axis, extra in extras.items():
             try:
                 plan = self._with(plan, axis, extra, feed, expected, run)
@@ -96,42 +95,44 @@ class Padder:
                 warn(f"Not padding {axis} to {axis.size + extra}: {cause}.")
         return plan
 
-    def apply(self, steps: list[Step], feed: Feed) -> Feed:
-        for step in steps:
-            feed = extended(feed, step.axis, step.extra, step.fill, self.interface)
+    def apply(self, extensions: list[Extension], feed: Feed) -> Feed:
+        for extension in extensions:
+            feed = extended(feed, extension.axis, extension.extra, extension.fill, self.interface)
         return feed
 
     def _is_proven(self, axis: Axis, extra: int) -> bool:
         return axis.places in self._proofs and axis.size + extra <= self._proofs[axis.places].longest
 
-    def _with(self, plan: Plan, axis: Axis, extra: int, feed: Feed, expected: Outputs, run: Run) -> Plan:
+    def _with(
+        self, plan: PaddingPlan, axis: Axis, extra: int, feed: Feed, expected: Outputs, run: RunModel
+    ) -> PaddingPlan:
         """The plan with one more axis, under the first fill that leaves the outputs as they were."""
         harms = []
         for fill in fills(axis, self.interface):
-            steps = [*plan.steps, Step(axis, extra, fill)]
+            extensions = [*plan.extensions, Extension(axis, extra, fill)]
             try:
-                cuts = self._compare(feed, expected, run(self.apply(steps, feed)))
+                cuts = self._compare(feed, expected, run(self.apply(extensions, feed)))
             except _Harmful as harm:
                 harms.append(harm)
                 continue
-            self._prove(steps[-1], Counter(cuts) - Counter(plan.cuts), feed, expected, run)
-            return Plan(steps, cuts)
+            self._prove(extensions[-1], Counter(cuts) - Counter(plan.cuts), feed, expected, run)
+            return PaddingPlan(extensions, cuts)
         raise harms[0]
 
-    def _prove(self, step: Step, grown: Cuts, feed: Feed, expected: Outputs, run: Run) -> None:
+    def _prove(self, extension: Extension, grown: Cuts, feed: Feed, expected: Outputs, run: RunModel) -> None:
         """Zeros can be harmless by luck, so try noise. Without a proof, every batch is checked."""
-        if not self._is_provable or any(amount != step.extra for amount in grown.values()):
+        if not self._is_provable or any(amount != extension.extra for amount in grown.values()):
             return
-        proof = _Proof(step.fill, frozenset(grown), step.axis.size + step.extra)
-        known = self._proofs.get(step.axis.places)
+        proof = _Proof(extension.fill, frozenset(grown), extension.axis.size + extension.extra)
+        known = self._proofs.get(extension.axis.places)
         if known and (known.fill, known.growing) == (proof.fill, proof.growing):
-            self._proofs[step.axis.places] = max(known, proof, key=lambda each: each.longest)
+            self._proofs[extension.axis.places] = max(known, proof, key=lambda each: each.longest)
             return
-        other = step.extra + 3  # Another amount shows an output that grows by a stride.
+        other = extension.extra + 3  # Another amount shows an output that grows by a stride.
         try:
-            noisy = run(extended(feed, step.axis, other, step.fill, self.interface, noisy=True))
+            noisy = run(extended(feed, extension.axis, other, extension.fill, self.interface, noisy=True))
             if self._compare(feed, expected, noisy) == dict.fromkeys(grown, other):
-                self._proofs[step.axis.places] = proof
+                self._proofs[extension.axis.places] = proof
         except (_Harmful, RunError):
             return
 

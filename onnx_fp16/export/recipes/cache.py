@@ -12,8 +12,8 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.export.axes import BATCH
 from onnx_fp16.export.check import TOLERANCE, relative_error
 from onnx_fp16.export.checkpoint import takes
-from onnx_fp16.export.samples.decoding import PAST, PRESENT
 from onnx_fp16.export.tracing import Tensors
+from onnx_fp16.samples.scenario import PAST, PRESENT
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from onnx_fp16.export.axes import BATCH, SEQUENCE
 from onnx_fp16.export.checkpoint import Checkpoint, takes
 from onnx_fp16.export.recipes import cache
 from onnx_fp16.export.recipes.one_pass import example_from
-from onnx_fp16.export.samples.decoding import PAST, as_past, positions
 from onnx_fp16.export.tracing import Computation, Exported, Tensors, trace
+from onnx_fp16.samples.scenario import PAST, as_past, positions
 
 _PAST_LENGTH = "past_sequence_length"
 _TOTAL_LENGTH = f"{_PAST_LENGTH} + {SEQUENCE}"

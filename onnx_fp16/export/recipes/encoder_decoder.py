@@ -12,11 +12,11 @@ from transformers.modeling_outputs import BaseModelOutput
 from onnx_fp16.export.axes import BATCH, set_axes, varying_axes
 from onnx_fp16.export.checkpoint import Checkpoint
 from onnx_fp16.export.merge import merge_decoders
-from onnx_fp16.export.preprocessing import Feed
 from onnx_fp16.export.recipes import cache
 from onnx_fp16.export.recipes.one_pass import example_from, fields_of
-from onnx_fp16.export.samples.decoding import PAST, PRESENT, SWITCH, as_past
 from onnx_fp16.export.tracing import Computation, Exported, Tensors, trace
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.scenario import PAST, PRESENT, SWITCH, as_past
 
 _ENCODER_LENGTH = "encoder_sequence_length"
 _NEW_LENGTH = "decoder_sequence_length"

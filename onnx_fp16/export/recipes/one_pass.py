@@ -7,8 +7,8 @@ from typing import Any
 
 from onnx_fp16.export.axes import varying_axes
 from onnx_fp16.export.checkpoint import Checkpoint, takes
-from onnx_fp16.export.preprocessing import Feed
 from onnx_fp16.export.tracing import Computation, Exported, Tensors, trace, two_rows
+from onnx_fp16.runtime.feeds import Feed
 
 
 def one_pass(*outputs: str) -> Callable[[Checkpoint, str], dict[str, Exported]]:

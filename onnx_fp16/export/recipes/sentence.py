@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.export.checkpoint import MODEL_OPTIONS, Checkpoint
-from onnx_fp16.export.extra import require
-from onnx_fp16.export.libraries import explained, quietly
 from onnx_fp16.export.recipes.one_pass import trace_once
 from onnx_fp16.export.tracing import Computation, Exported, Tensors
+from onnx_fp16.libraries import explained, quietly, require
 
 
 def export_sentence_model(checkpoint: Checkpoint) -> Exported:

@@ -1,21 +1,21 @@
-"""Fusions: several nodes become one operator. To add one, write its pattern and list it in `FUSIONS`."""
+"""Fusions: several nodes become one operator. To add one, write its pattern and list it in a target's `fusions`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx
 
 from onnx_fp16.graph import edit, walk
-from onnx_fp16.graph.fusion import attention, gated_gelu, gelu, norms, skip_norm
+from onnx_fp16.graph.fusion import attention
 from onnx_fp16.graph.fusion.size_reads import simplify_sizes
 from onnx_fp16.graph.fusion.view import Pattern, View
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.graph.passes.duplicates import merge_duplicates
 
-__all__ = ["FUSIONS", "Fused", "fuse"]
+__all__ = ["Fused", "Fusion", "fuse"]
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,12 @@ class Fusion:
     revision: int | None = None
     """For a standard operator, which `kind` then names: the revision that CUDA has a kernel for."""
     needs_cuda: bool = False
+    """Whether the CPU provider lacks the operator."""
 
     def fits(self, opset: int) -> bool:
         if self.revision is None:
             return True
         return opset >= self.revision and onnx.defs.get_schema(self.kind, opset).since_version == self.revision
-
-
-FUSIONS = (
-    Fusion("LayerNormalization", 1, norms.ROOTS, norms.layer_norm, revision=17),
-    Fusion("RMSNormalization", 1, norms.ROOTS, norms.rms_norm, revision=23),
-    Fusion("Gelu", 1, gelu.ROOTS, gelu.gelu, revision=20),
-    Fusion("BiasGelu", 2, ("Gelu", *gelu.ROOTS), gelu.bias_gelu),
-    Fusion("BiasSplitGelu", 2, gated_gelu.ROOTS, gated_gelu.bias_split_gelu, needs_cuda=True),
-    Fusion("SkipLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_layer_norm),
-    Fusion("SkipSimplifiedLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_rms_norm),
-    Fusion("Attention", 2, attention.ROOTS, attention.packed_attention),
-    Fusion("MultiHeadAttention", 2, attention.ROOTS, attention.multi_head_attention),
-)
-"""In the order in which they are applied. The later one comes, the sooner it is dropped when verification fails."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +44,10 @@ class Fused:
     """Why a kind that the graph has a place for was not applied."""
 
 
-def fuse(context: Context, level: int, has_cuda: bool, skip: Collection[str] = ()) -> Fused:
-    """Edit the context's model with the fusions up to `level`, apart from the kinds in `skip`."""
+def fuse(context: Context, fusions: Sequence[Fusion], has_cuda: bool) -> Fused:
+    """Edit the context's model with those of the fusions that its opset allows, in their order."""
     model, opset = context.model, walk.opset(context.model)
-    wanted = [fusion for fusion in FUSIONS if fusion.level <= level and fusion.kind not in skip and fusion.fits(opset)]
+    wanted = [fusion for fusion in fusions if fusion.fits(opset)]
     attentions = [fusion for fusion in wanted if fusion.roots == attention.ROOTS]
     if attentions and any(node.op_type in attention.ROOTS for node in walk.nodes(model.graph)):
         before = edit.copy(model)

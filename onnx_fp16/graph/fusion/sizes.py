@@ -1,7 +1,20 @@
 """Follows dynamic sizes through a graph, to tell which axes are equal.
 
-ONNX's inference forgets a dynamic size at the first Reshape, and fused operators broadcast little,
-so without this no export with a dynamic batch could be fused safely.
+Fused operators broadcast little, so a fusion must know that two axes have the same size in every run. ONNX's own
+inference forgets a dynamic size at the first Reshape, so with it no export with a dynamic batch could be fused.
+
+The idea is to give each dynamic size a symbol, and to follow the symbols along two tracks. `shapes` says what
+the axes of each value are. `contents` says what the small integer tensors that exporters compute sizes with hold.
+Shape takes symbols from the first track to the second, and Reshape, Expand, Tile and Range take them back. With `x`
+of shape [B, S, 48]:
+
+    s = Shape(x)                        contents[s] = [B, S, 48]
+    t = Concat(Slice(s, 0, 2), 3, -1)   contents[t] = [B, S, 3, -1]
+    y = Reshape(x, t)                   shapes[y] = [B, S, 3, 16]
+
+The invariant is that two equal symbols are equal in every run. A size that cannot be worked out gets a new symbol,
+which equals nothing else and so can only stop a fusion. A computed size is named by how it was computed, so that
+`past + S` is the same symbol wherever it comes up.
 """
 
 from __future__ import annotations
@@ -19,6 +32,7 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from onnx_fp16.graph import types, walk
+from onnx_fp16.graph.operators import COMPARISONS, ops
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.shapes import declared_shape
 from onnx_fp16.graph.stored import stored_tensors
@@ -28,16 +42,13 @@ _UNKNOWN = (*types.INFERENCE_ERRORS, onnx.defs.SchemaError, LookupError)
 
 _MAX_RANK = 8
 _TO_THE_END = 2**31 - 1
-_BROADCASTING = frozenset(
-    """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Or Pow Sub Sum
-    Where""".split()  # noqa: SIM905
-)
-_LIKE_FIRST_INPUT = frozenset({"BiasGelu", "FastGelu", "Gelu", "QuickGelu"})
+_BROADCASTING = COMPARISONS | ops("Add And Div Max Min Mod Mul Or Pow Sub Sum Where")
+_LIKE_FIRST_INPUT = ops("BiasGelu FastGelu Gelu QuickGelu")
 
 
 @dataclass(frozen=True)
 class Size:
-    """A dynamic size. Those of one name are equal."""
+    """The symbol of a dynamic size. Those of one name are equal."""
 
     name: str
     origin: tuple[str, int] | None = field(default=None, compare=False)
@@ -46,118 +57,206 @@ class Size:
 
 Dim = int | Size
 Dims = tuple[Dim, ...]
+_PartialShape = Sequence[Dim | None]
+"""None stands for an axis of which nothing is known."""
 
 
 class Sizes:
     def __init__(self, context: Context) -> None:
-        self._context, self._opset = context, walk.opset(context.model)
-        self._types = types.infer_types(context.model)
-        self._derived: dict[tuple[object, ...], Size] = {}
-        self._limits: dict[Dim, Dim] = {}
-        self._differences: dict[tuple[Dim, Dim], Dim] = {}
-        self._scores: set[str] = set()
-        self._small: dict[str, TensorProto] = {}
         self.shapes: dict[str, Dims] = {}
         self.contents: dict[str, np.ndarray] = {}
-        """The elements of the scalars and vectors that hold sizes."""
-        for name, stored in stored_tensors(context.model).items():
+        """The elements of the scalars and vectors that hold sizes. An element that is unknown is None."""
+
+        self._context, self._opset = context, walk.opset(context.model)
+        self._types = types.infer_types(context.model)
+        self._symbols: dict[tuple[object, ...], Size] = {}
+        """By how each was computed."""
+        self._upper_bounds: dict[Dim, Dim] = {}
+        """For the length of a slice that starts at 0, the end that it was given."""
+        self._differences: dict[tuple[Dim, Dim], Dim] = {}
+        """For a sum and one of its two terms, the other."""
+        self._attention_scores: set[str] = set()
+        self._small_tensors: dict[str, TensorProto] = {}
+
+        self._note_stored_tensors()
+        self._note_inputs()
+        self._follow(context.model.graph)
+
+    def _note_stored_tensors(self) -> None:
+        for name, stored in stored_tensors(self._context.model).items():
             if stored.is_fixed:
                 self.shapes[name] = tuple(stored.dims)
             if stored.size <= _MAX_RANK and (values := stored.small_value()) is not None:
-                self._small[name] = stored.tensor
+                self._small_tensors[name] = stored.tensor
                 if values.dtype.kind == "i" and values.ndim <= 1:
                     self.contents[name] = values.astype(object)
-        for value in context.model.graph.input:
-            if value.name not in self.shapes and (shape := declared_shape(value)) is not None:
-                named = (Size(size) if isinstance(size, str) and size.isidentifier() else size for size in shape)
-                self._note(value.name, named)
-        self._graph(context.model.graph)
 
-    def _graph(self, graph: GraphProto) -> None:
+    def _note_inputs(self) -> None:
+        for value in self._context.model.graph.input:
+            if value.name not in self.shapes and (shape := declared_shape(value)) is not None:
+                # An axis called "past + 1" or the like gets a new symbol, since such sums are often wrong.
+                dims = (Size(size) if isinstance(size, str) and size.isidentifier() else size for size in shape)
+                self._note_shape(value.name, dims)
+
+    def _follow(self, graph: GraphProto) -> None:
         for node in graph.node:
-            for inner in walk.subgraphs(node):
-                self._graph(inner)
+            for body in walk.subgraphs(node):
+                self._follow(body)
             with suppress(*_UNKNOWN):
-                for name, shape in zip(node.output, self._shapes(node), strict=False):
+                for name, shape in zip(node.output, self._output_shapes(node), strict=False):
                     if name and shape is not None:
-                        self._note(name, shape)
+                        self._note_shape(name, shape)
             with suppress(*_UNKNOWN):
                 content = self._content(node) if self._context.may_change(node) else None
                 if content is not None and (array := np.asarray(content, object)).ndim <= 1:
                     self.contents[node.output[0]] = array
 
-    def _note(self, value: str, shape: Iterable[Dim | str | None]) -> None:
+    def _note_shape(self, value: str, shape: Iterable[Dim | str | None]) -> None:
         dims: list[Dim] = []
         for axis, size in enumerate(shape):
-            known = size if isinstance(size, int | Size) else self._derive("axis", value, axis)
-            dims.append(replace(known, origin=(value, axis)) if isinstance(known, Size) and not known.origin else known)
+            if not isinstance(size, int | Size):
+                size = self._symbol("axis", value, axis)
+            if isinstance(size, Size) and not size.origin:
+                size = replace(size, origin=(value, axis))
+            dims.append(size)
         self.shapes[value] = tuple(dims)
 
-    def _derive(self, *recipe: object) -> Size:
-        return self._derived.setdefault(recipe, Size(f"#{len(self._derived)}"))
+    # Arithmetic on sizes
 
-    def _total(self, op: str, terms: Sequence[Dim]) -> Dim:
-        """The sum or product."""
+    def _symbol(self, *computation: object) -> Size:
+        return self._symbols.setdefault(computation, Size(f"#{len(self._symbols)}"))
+
+    def _combine(self, op: str, terms: Sequence[Dim]) -> Dim:
+        """The sum of the terms for Add, and their product for Mul."""
         combine = sum if op == "Add" else math.prod
         fixed = combine(term for term in terms if isinstance(term, int))
         dynamic = [term for term in terms if isinstance(term, Size)]
         if len(dynamic) == 1 and fixed == combine(()):
             return dynamic[0]
-        total = self._derive(op, fixed, *sorted(size.name for size in dynamic)) if dynamic else fixed
+        total = self._symbol(op, fixed, *sorted(size.name for size in dynamic)) if dynamic else fixed
         if op == "Add" and len(terms) == 2:
-            self._differences |= {(total, terms[0]): terms[1], (total, terms[1]): terms[0]}
+            self._differences[total, terms[0]] = terms[1]
+            self._differences[total, terms[1]] = terms[0]
         return total
 
-    def _shapes(self, node: NodeProto) -> Sequence[Sequence[Dim | None] | None]:
+    def _quotient(self, dividend: Dims, divisor: list[Dim]) -> Dim | None:
+        """One product over another. None unless the division cancels exactly."""
+        above = math.prod(size for size in dividend if isinstance(size, int))
+        below = math.prod(size for size in divisor if isinstance(size, int))
+        symbols = Counter(size for size in dividend if isinstance(size, Size))
+        symbols.subtract(size for size in divisor if isinstance(size, Size))
+        if not below or above % below or min(symbols.values(), default=0) < 0:
+            return None
+        return self._combine("Mul", [above // below, *symbols.elements()])
+
+    def _broadcast(self, first: Dims, second: Dims) -> Dims:
+        pairs = zip_longest(reversed(first), reversed(second), fillvalue=1)
+        return tuple(self._broadcast_axis(*pair) for pair in pairs)[::-1]
+
+    def _broadcast_axis(self, one: Dim, other: Dim) -> Dim:
+        if one == other or other == 1 or self._upper_bounds.get(other) == one:
+            return one
+        if one == 1 or isinstance(other, int) or self._upper_bounds.get(one) == other:
+            return other
+        if isinstance(one, int):
+            return one
+        return self._symbol("larger", frozenset((one, other)))
+
+    # The first track: the shapes of a node's outputs
+
+    def _output_shapes(self, node: NodeProto) -> Sequence[_PartialShape | None]:
         op, inputs = walk.op(node), node.input
         if op in _BROADCASTING:
             return [self._elementwise(node)]
         if op == "MatMul" and min(len(self.shapes[name]) for name in inputs) > 1:
-            left, right = (self.shapes[name] for name in inputs)
-            if len(left) == len(right) == 4:
-                self._scores.add(node.output[0])
-            return [(*self._broadcast(left[:-2], right[:-2]), left[-2], right[-1])]
+            return [self._product(node)]
         if op == "Reshape" and len(inputs) > 1 and inputs[1] in self.contents:
             return [self._reshaped(node)]
-        if op == "Expand" and inputs[1] in self.contents and None not in self.contents[inputs[1]]:
-            return [self._broadcast(self.shapes[inputs[0]], tuple(self.contents[inputs[1]].flat))]
-        if op == "Tile" and inputs[1] in self.contents and None not in self.contents[inputs[1]]:
-            pairs = zip(self.shapes[inputs[0]], self.contents[inputs[1]].flat, strict=True)
-            return [[self._total("Mul", pair) for pair in pairs]]
-        if op == "Range":
-            start, limit, step = (self.contents.get(name, np.array(None)).item() for name in inputs)
-            length = limit if start == 0 else self._differences.get((limit, start))
-            if step == 1 and isinstance(length, Size):
-                return [(Size(length.name),)] if start else [(length,)]  # The sum may be from another scope.
+        if op in ("Expand", "Tile") and inputs[1] in self.contents and None not in self.contents[inputs[1]]:
+            shape, given = self.shapes[inputs[0]], tuple(self.contents[inputs[1]].flat)
+            if op == "Expand":
+                return [self._broadcast(shape, given)]
+            return [[self._combine("Mul", pair) for pair in zip(shape, given, strict=True)]]
+        if op == "Range" and (length := self._range_length(node)):
+            return [(length,)]
         if op == "Slice" and len(inputs) > 3 and inputs[3] in self.contents:
             return [self._sliced(node)]
         if node.domain == "com.microsoft":
             return self._fused(node)
         shapes = self._ask_onnx(node)
         if op == "Concat" and shapes[0] is not None and all(name in self.shapes for name in inputs):
-            axis = walk.attribute(node, "axis")
-            shapes[0] = list(self.shapes[inputs[-1]])  # Not the first: a cache has its own names for the axes.
-            shapes[0][axis] = self._total("Add", [self.shapes[name][axis] for name in inputs])
+            return [self._concatenated(node)]
         return shapes
 
-    def _ask_onnx(self, node: NodeProto) -> list[list[Dim | None] | None]:
-        if walk.subgraphs(node):
-            return []
-        known: dict[object, Size] = {}
-        declared = {}
-        for name in filter(None, node.input):
-            shape = self.shapes.get(name)
-            known = {size.name: size for size in shape or () if isinstance(size, Size)} | known
-            spelled = None if shape is None else [size if isinstance(size, int) else size.name for size in shape]
-            declared[name] = helper.make_tensor_type_proto(types.element_type(self._types[name]), spelled)
-        schema = onnx.defs.get_schema(node.op_type, self._opset, node.domain)
-        small = {name: self._small[name] for name in declared if name in self._small}
-        imports = list(self._context.model.opset_import)
-        found = onnx.shape_inference.infer_node_outputs(schema, node, declared, small, None, imports)
-        shapes = [declared_shape(found[name]) if name in found else None for name in node.output]
-        return [None if s is None else [d if isinstance(d, int) else known.get(d) for d in s] for s in shapes]
+    def _elementwise(self, node: NodeProto) -> Dims:
+        scores = next((self.shapes[name] for name in node.input if name in self._attention_scores), None)
+        if not scores:
+            return reduce(self._broadcast, (self.shapes[name] for name in node.input))
+        # A mask fits its scores, however its sizes were computed, and even if they are unknown.
+        shape = reduce(self._broadcast, (self.shapes[name] for name in node.input if name in self.shapes))
+        if len(shape) != len(scores):
+            return shape
+        self._attention_scores.add(node.output[0])
+        return tuple(own if isinstance(own, Size) else size for own, size in zip(scores, shape, strict=True))
 
-    def _fused(self, node: NodeProto) -> Sequence[Sequence[Dim | None] | None]:
+    def _product(self, node: NodeProto) -> Dims:
+        left, right = (self.shapes[name] for name in node.input)
+        if len(left) == len(right) == 4:
+            self._attention_scores.add(node.output[0])
+        return (*self._broadcast(left[:-2], right[:-2]), left[-2], right[-1])
+
+    def _reshaped(self, node: NodeProto) -> _PartialShape:
+        source, shape = self.shapes.get(node.input[0]), list(self.contents[node.input[1]].flat)
+        for axis, size in enumerate(shape):
+            if size == 0 and not walk.attribute(node, "allowzero"):  # A zero copies the source's axis.
+                shape[axis] = source[axis] if source else None
+        open_axes = [axis for axis, size in enumerate(shape) if size in (-1, None)]
+        if source is not None and len(open_axes) == 1:
+            shape[open_axes[0]] = self._quotient(source, [size for size in shape if size not in (-1, None)])
+            return shape
+        return [None if axis in open_axes else size for axis, size in enumerate(shape)]
+
+    def _range_length(self, node: NodeProto) -> Size | None:
+        start, limit, step = (self.contents.get(name, np.array(None)).item() for name in node.input)
+        length = limit if start == 0 else self._differences.get((limit, start))
+        if step != 1 or not isinstance(length, Size):
+            return None
+        if start == 0:
+            return length
+        return Size(length.name)  # Without its origin, since the sum may be from another scope.
+
+    def _sliced(self, node: NodeProto) -> _PartialShape:
+        def bound(position: int, at: int) -> Dim | None:
+            name = walk.input_at(node, position)
+            if not name:
+                return 1  # The steps may be left out.
+            return self.contents[name][at] if name in self.contents else None
+
+        shape: list[Dim | None] = list(self.shapes[node.input[0]])
+        for at, axis in enumerate(self.contents[node.input[3]].flat):
+            shape[axis] = self._slice_length(shape[axis], bound(1, at), bound(2, at), bound(4, at))
+        return shape
+
+    def _slice_length(self, size: Dim | None, start: Dim | None, end: Dim | None, step: Dim | None) -> Dim | None:
+        if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+            return len(range(size)[start:end:step])
+        if (start, step) != (0, 1) or end is None:
+            return None
+        if isinstance(end, int):
+            return size if end >= _TO_THE_END else None
+        if end == size:
+            return end
+        length = self._symbol("at most", end, size)
+        self._upper_bounds[length] = end
+        return length
+
+    def _concatenated(self, node: NodeProto) -> _PartialShape:
+        axis = walk.attribute(node, "axis")
+        shape = list(self.shapes[node.input[-1]])  # Not the first: a cache has its own names for the axes.
+        shape[axis] = self._combine("Add", [self.shapes[name][axis] for name in node.input])
+        return shape
+
+    def _fused(self, node: NodeProto) -> Sequence[_PartialShape | None]:
         first = self.shapes[node.input[0]]
         if node.op_type == "Attention":
             return [(*first[:2], walk.attribute(node, "qkv_hidden_sizes", [None])[-1])]
@@ -165,65 +264,33 @@ class Sizes:
             return [first, None, None, first]
         return [first] if node.op_type in _LIKE_FIRST_INPUT else []
 
-    def _elementwise(self, node: NodeProto) -> Dims:
-        scores = next((self.shapes[name] for name in node.input if name in self._scores), None)
-        shape = reduce(self._broadcast, (self.shapes[name] for name in node.input if name in self.shapes or not scores))
-        if scores is None or len(shape) != len(scores):
-            return shape
-        self._scores.add(node.output[0])  # A mask fits its scores, however its sizes were computed.
-        return tuple(own if isinstance(own, Size) else size for own, size in zip(scores, shape, strict=True))
+    def _ask_onnx(self, node: NodeProto) -> list[_PartialShape | None]:
+        """ONNX's inference for one node, with the symbols passed in and out as the names of axes."""
+        if walk.subgraphs(node):
+            return []
+        symbols: dict[object, Size] = {}
+        declared = {}
+        for name in filter(None, node.input):
+            shape = self.shapes.get(name)
+            symbols = {size.name: size for size in shape or () if isinstance(size, Size)} | symbols
+            spelled = None if shape is None else [size if isinstance(size, int) else size.name for size in shape]
+            declared[name] = helper.make_tensor_type_proto(types.element_type(self._types[name]), spelled)
+        schema = onnx.defs.get_schema(node.op_type, self._opset, node.domain)
+        small = {name: self._small_tensors[name] for name in declared if name in self._small_tensors}
+        imports = list(self._context.model.opset_import)
+        found = onnx.shape_inference.infer_node_outputs(schema, node, declared, small, None, imports)
 
-    def _broadcast(self, first: Dims, second: Dims) -> Dims:
-        def joint(one: Dim, other: Dim) -> Dim:
-            if one == other or other == 1 or self._limits.get(other) == one:
-                return one
-            if one == 1 or isinstance(other, int) or self._limits.get(one) == other:
-                return other
-            return one if isinstance(one, int) else self._derive("larger", frozenset((one, other)))
+        def shape_of(output: str) -> _PartialShape | None:
+            inferred = declared_shape(found[output]) if output in found else None
+            if inferred is None:
+                return None
+            return [size if isinstance(size, int) else symbols.get(size) for size in inferred]
 
-        return tuple(joint(*pair) for pair in zip_longest(first[::-1], second[::-1], fillvalue=1))[::-1]
+        return list(map(shape_of, node.output))
 
-    def _reshaped(self, node: NodeProto) -> list[Dim | None]:
-        source, target = self.shapes.get(node.input[0]), list(self.contents[node.input[1]].flat)
-        if not walk.attribute(node, "allowzero"):
-            target = [(source[axis] if source else None) if size == 0 else size for axis, size in enumerate(target)]
-        open_axes = [axis for axis, size in enumerate(target) if size in (-1, None)]
-        rest = [size for size in target if size not in (-1, None)]
-        for axis in open_axes:
-            target[axis] = self._quotient(source, rest) if source is not None and len(open_axes) == 1 else None
-        return target
-
-    def _quotient(self, dividend: Dims, divisor: list[Dim]) -> Dim | None:
-        above, below = (math.prod(size for size in sizes if isinstance(size, int)) for sizes in (dividend, divisor))
-        left = Counter(size for size in dividend if isinstance(size, Size))
-        left.subtract(size for size in divisor if isinstance(size, Size))
-        if not below or above % below or min(left.values(), default=0) < 0:
-            return None
-        return self._total("Mul", [above // below, *left.elements()])
-
-    def _sliced(self, node: NodeProto) -> list[Dim | None]:
-        shape: list[Dim | None] = list(self.shapes[node.input[0]])
-        for at, axis in enumerate(self.contents[node.input[3]].flat):
-            start, end, step = (
-                1 if not name else self.contents[name][at] if name in self.contents else None
-                for name in (node.input[1], node.input[2], walk.input_at(node, 4))
-            )
-            size = shape[axis]
-            if isinstance(size, int) and all(isinstance(bound, int) for bound in (start, end, step)):
-                shape[axis] = len(range(size)[start:end:step])
-            elif (start, step) != (0, 1):
-                shape[axis] = None
-            elif isinstance(end, Size) and end != size:
-                shape[axis] = part = self._derive("at most", end, size)
-                self._limits[part] = end
-            elif isinstance(end, Size):
-                shape[axis] = end
-            elif end is None or end < _TO_THE_END:
-                shape[axis] = None
-        return shape
+    # The second track: what a node's output holds
 
     def _content(self, node: NodeProto) -> object:
-        """What the node's output holds, with None for an element that is unknown."""
         op = walk.op(node)
         if op == "Shape" and node.input[0] in self.shapes:
             return self.shapes[node.input[0]][walk.attribute(node, "start") : walk.attribute(node, "end")]
@@ -231,25 +298,34 @@ class Sizes:
             return [size for name in node.input for size in self._elements(name)]
         if not node.input or not all(name in self.contents for name in node.input):
             return None
-        first, *rest = given = [self.contents[name] for name in node.input]
-        if any(size is None for array in given for size in array.flat):
+        inputs = [self.contents[name] for name in node.input]
+        if any(size is None for array in inputs for size in array.flat):
             return None
-        fixed = all(isinstance(size, int) for array in rest for size in array.flat)
+        return self._computed(node, inputs)
+
+    def _computed(self, node: NodeProto, inputs: list[np.ndarray]) -> object:
+        """The node's result, where all that it reads is known. None for an operator that is not followed."""
+        op, (first, *others) = walk.op(node), inputs
         if op == "Cast" and walk.attribute(node, "to") in (TensorProto.INT32, TensorProto.INT64):
             return first
         if op == "Unsqueeze" and first.ndim == 0 and self._rank(node) == 1:
             return first.reshape(1)
-        if op in ("Squeeze", "Reshape") and fixed and (rank := self._rank(node)) in (0, 1):
+        if op in ("Add", "Mul") and all(isinstance(size, Size) or size >= 0 for array in inputs for size in array.flat):
+            return np.frompyfunc(lambda *terms: self._combine(op, terms), 2, 1)(*inputs)
+        if op == "Where":
+            return np.where(first.astype(bool), *others)
+
+        if not all(isinstance(size, int) for array in others for size in array.flat):
+            return None  # The remaining operators take numbers, and no symbols, after their first input.
+        if op in ("Squeeze", "Reshape") and (rank := self._rank(node)) in (0, 1):
             return first.reshape([-1] * rank)
-        if op == "Gather" and fixed:
-            return first[rest[0].astype(int)]
-        if op == "Slice" and fixed and rest and (len(rest) < 4 or rest[3].item() == 1):
-            return first[rest[0].item() : rest[1].item()]
-        if op in ("Add", "Mul") and all(isinstance(s, Size) or s >= 0 for array in given for s in array.flat):
-            return np.frompyfunc(lambda *terms: self._total(op, terms), 2, 1)(*given)
-        if op == "Equal" and fixed and (rest[0] < 0).all():  # How exporters look for a -1 among sizes.
-            return first == rest[0]
-        return np.where(first.astype(bool), *rest) if op == "Where" else None
+        if op == "Gather":
+            return first[others[0].astype(int)]
+        if op == "Slice" and others and (len(others) < 4 or others[3].item() == 1):
+            return first[others[0].item() : others[1].item()]
+        if op == "Equal" and (others[0] < 0).all():  # How exporters look for a -1 among sizes.
+            return first == others[0]
+        return None
 
     def _elements(self, vector: str) -> list[Dim | None]:
         (length,) = self.shapes[vector]
@@ -258,5 +334,5 @@ class Sizes:
         return list(self.contents.get(vector, [None] * length))
 
     def _rank(self, node: NodeProto) -> int | None:
-        shape = self._shapes(node)[0]
+        shape = self._output_shapes(node)[0]
         return None if shape is None else len(shape)

@@ -48,7 +48,8 @@ def _replace(view: View, norm: Norm) -> bool:
         if biased := view.with_vector(view.inner(one, "Add")):
             (branch, bias), skip = biased, other
             break
-    parameters = [norm.scale_or_ones(view), *[norm.shift] * norm.centred, bias]
+    scale = norm.scale_or_ones(view)
+    parameters = [scale, norm.shift, bias] if norm.centred else [scale, bias]
     op = "SkipLayerNormalization" if norm.centred else "SkipSimplifiedLayerNormalization"
     view.replace(norm.last, f"com.microsoft.{op}", [branch, skip, *parameters], epsilon=norm.epsilon)
     del norm.last.output[1:]

@@ -13,7 +13,7 @@ from onnx_fp16.storage.scratch import Scratch
 @dataclass(frozen=True)
 class Context:
     model: ModelProto
-    """Mended, and left so."""
+    """In canonical form, which every pass preserves."""
     protected: frozenset[str]
     """First outputs of the nodes that the user listed, which are never folded, merged or fused."""
     scratch: Scratch

@@ -32,6 +32,8 @@ def apply_rules(facts: Facts) -> dict[str, Keep]:
     kept: dict[str, Keep] = {}
     for rule in RULES:
         for step, keep in rule(facts):
-            if step.flexible and (step.key not in kept or keep.exact > kept[step.key].exact):
+            if step not in facts.flexible:
+                continue
+            if step.key not in kept or (keep.exact and not kept[step.key].exact):
                 kept[step.key] = keep
     return kept

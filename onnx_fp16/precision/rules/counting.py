@@ -1,13 +1,13 @@
-"""Floats that count or measure something. fp16 holds whole numbers only up to 2048."""
+"""Floats that count or measure something. A half type holds few whole numbers, and few digits of a large one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onnx_fp16.graph.flow import Step
+from onnx_fp16.graph.operators import COMPARISONS, MATRIX, ROUNDINGS, SIZES, ops
 from onnx_fp16.graph.types import is_integer
 from onnx_fp16.precision.facts import Facts
-from onnx_fp16.precision.flow import Step
-from onnx_fp16.precision.operators import COMPARISONS, MATRIX, ROUNDINGS, SIZES, ops
 from onnx_fp16.precision.plan import Keep
 
 _COUNTERS = SIZES | ops("Range NonZero ArgMax ArgMin TopK")
@@ -22,7 +22,8 @@ def shape_arithmetic(facts: Facts) -> Iterator[tuple[Step, Keep]]:
         step.outputs[-1] for step in flow.steps if step.op in _COUNTERS and is_integer(flow.types.get(step.outputs[-1]))
     }
     counts |= {step.key for step in flow.steps if step.op == "Range"}
-    keep = Keep("shape arithmetic", "computes with sizes or indices; fp16 counts only to 2048", exact=True)
+    reason = f"computes with sizes or indices; {facts.half.label} counts only to {facts.half.largest_count}"
+    keep = Keep("shape arithmetic", reason, exact=True)
     for step in flow.steps:
         on_counts = any(name in counts for name in step.data) and counts.issuperset(flow.computed(step))
         if on_counts and not facts.is_layer(step):
@@ -41,14 +42,19 @@ def rounded_values(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     before = flow.upstream(
         values, lambda step: bool(step.writes) and step.op not in MATRIX and not facts.is_layer(step)
     )
-    reason = "its result becomes a whole number or a size, which an error of 5e-4 can change by one"
+    reason = (
+        f"its result becomes a whole number or a size, which an error of {facts.half.rounding_text} can change by one"
+    )
     return ((step, Keep("rounded later", reason, exact=True)) for step in sinks + before)
 
 
 def positions(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     flow = facts.flow
     waves = [step.key for step in flow.steps if step.op in ("Sin", "Cos") and step.key not in facts.activations]
-    keep = Keep("position into Sin or Cos", "near 1000 an fp16 angle is off by a quarter radian", exact=True)
+    # Just below half of the largest count, neighbouring values are 0.5 apart.
+    angle = float(f"{facts.half.largest_count / 2:.1g}")
+    reason = f"near {angle:.0f} an {facts.half.label} angle is off by a quarter radian"
+    keep = Keep("position into Sin or Cos", reason, exact=True)
     return ((step, keep) for step in flow.upstream(waves, lambda step: bool(step.writes)))
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from onnx_fp16.graph import walk
+from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.operators import MOVES, SUMS, ops
 from onnx_fp16.precision.facts import Facts
-from onnx_fp16.precision.flow import Flow, Step
-from onnx_fp16.precision.operators import HALF_MIN_NORMAL, MOVES, SUMS, UNSTABLE, ops
 from onnx_fp16.precision.plan import Keep
 
 _GUARDS = ops("Add Max Clip Sum")
@@ -17,21 +18,25 @@ _SCATTERS = ops("ScatterND ScatterElements")
 
 
 def unstable_operators(facts: Facts) -> Iterator[tuple[Step, Keep]]:
-    return ((step, Keep("unstable operator", UNSTABLE[step.op])) for step in facts.flow.steps if step.op in UNSTABLE)
+    for step in facts.flow.steps:
+        if reason := facts.target.unstable.get(step.op):
+            yield step, Keep("unstable operator", reason)
 
 
 def accumulating_scatters(facts: Facts) -> Iterator[tuple[Step, Keep]]:
-    keep = Keep("unstable operator", "accumulates in the type of its output; in fp16 2048 + 1 is 2048")
+    keep = Keep("unstable operator", f"accumulates in the type of its output; {facts.half.stall_text}")
     return ((step, keep) for step in facts.flow.steps if _accumulates(step))
 
 
 def running_totals(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     """A value that a loop carries and adds to: a pooled sum, or a counter."""
     flow = facts.flow
-    keep = Keep("unstable operator", "a total that a loop keeps adding to; in fp16 2048 + 1 is 2048")
+    keep = Keep("unstable operator", f"a total that a loop keeps adding to; {facts.half.stall_text}")
     for step in flow.steps:
-        carried = {port.value for port in step.writes if port.info} if step.op in ("Loop", "Scan") else set()
-        returned = [port.value for port in step.reads if port.info] if carried else []
+        if step.op not in ("Loop", "Scan"):
+            continue
+        carried = [port.value for port in step.writes if port.info]
+        returned = [port.value for port in step.reads if port.info]
         update = flow.upstream(returned, lambda inner: inner.op in _ADDING)
         adding = [inner for inner in flow.downstream(carried, lambda inner, _: inner.op in _ADDING) if inner in update]
         if any(inner.op != "Identity" for inner in adding):
@@ -45,7 +50,9 @@ def powers_into_sums(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     powers = [step for step in path if _is_power(step)]
     between = set(path)
     after = flow.downstream([step.key for step in powers], lambda step, _: step in between)
-    keep = Keep("power into a sum", "in fp16 a square overflows from 256 on, and Exp from 11.1 on")
+    root, logarithm = math.sqrt(facts.half.largest), math.log(facts.half.largest)
+    reason = f"in {facts.half.label} a square overflows from {root:.3g} on, and Exp from {logarithm:.3g} on"
+    keep = Keep("power into a sum", reason)
     return ((step, keep) for step in powers + after)
 
 
@@ -56,28 +63,29 @@ def sums_until_divided(facts: Facts) -> Iterator[tuple[Step, Keep]]:
         for step in flow.steps
         if (step.op in SUMS or _accumulates(step)) and (step.op != "ReduceMean" or _of_powers(flow, step))
     ]
-    keep = Keep("sum before its division", "a sum can be beyond 65504 until it is divided")
+    keep = Keep("sum before its division", f"a sum can be beyond {facts.half.largest:g} until it is divided")
     return ((step, keep) for step in _until_division(flow, sums))
 
 
 def epsilons(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     flow = facts.flow
     for step in flow.steps:
-        if step.op in _GUARDS:
-            constants = [facts.stats[name].peak for name in step.inputs if name in facts.stats]
-            floor = walk.attribute(step.node, "min", 0.0)
-            epsilon = next((size for size in (*constants, floor) if 0 < size < HALF_MIN_NORMAL), None)
-            if epsilon and (path := _until_division(flow, [step.key])):
-                reason = (
-                    f"an epsilon of {epsilon:.0e} guards a division, root or logarithm; fp16 loses digits below 6.1e-05"
-                )
-                yield step, Keep("epsilon", reason, exact=True)
-                yield from ((later, Keep("epsilon", reason)) for later in path)
+        if step.op not in _GUARDS:
+            continue
+        constants = [facts.stats[name].peak for name in step.inputs if name in facts.stats]
+        constants.append(walk.attribute(step.node, "min", 0.0))  # Where Clip had its bound before opset 11.
+        tiny = [size for size in constants if 0 < size < facts.half.smallest_normal]
+        if tiny and (path := _until_division(flow, [step.key])):
+            reason = f"an epsilon of {tiny[0]:.0e} guards a division, root or logarithm; {facts.half.underflow_text}"
+            yield step, Keep("epsilon", reason, exact=True)
+            yield from ((later, Keep("epsilon", reason)) for later in path)
 
 
 def logs_of_probabilities(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     flow = facts.flow
-    keep = Keep("logarithm of a probability", "a probability below 3e-08 is zero in fp16")
+    keep = Keep(
+        "logarithm of a probability", f"a probability below {facts.half.largest_zero:.0e} is zero in {facts.half.label}"
+    )
     for step in flow.steps:
         source = flow.producer.get(step.inputs[0]) if step.op == "Log" else None
         if source and source.op in ("Softmax", "Sigmoid", "Exp"):

@@ -1,15 +1,14 @@
-"""Stored values that fp16 would wipe out. Those that are too big are in `extremes`."""
+"""Stored values that the half type would wipe out. Those that are too big are in `extremes`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from onnx_fp16.graph import walk
+from onnx_fp16.graph.flow import Step
+from onnx_fp16.graph.operators import COMPARISONS, LOOKUPS, MATRIX, MOVES, ops
 from onnx_fp16.precision.facts import Facts
-from onnx_fp16.precision.flow import Step
-from onnx_fp16.precision.operators import COMPARISONS, HALF_MIN_NORMAL, LOOKUPS, MATRIX, MOVES, ops
 from onnx_fp16.precision.plan import Keep
-from onnx_fp16.precision.rewrites import alpha_error, folded_alpha
 from onnx_fp16.storage import tensors
 
 # A tiny bias is lost beside what it is added to in fp32 as well, so sums are not here.
@@ -19,7 +18,7 @@ _SCALING = MATRIX | LOOKUPS | COMPARISONS | ops("Mul Div Pow")
 def vanishing_weights(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     flow = facts.flow
     for name in filter(facts.is_too_small, facts.stats):
-        reason = f"{name!r} is about {facts.stats[name].rms:.1e}; fp16 loses digits below 6.1e-05"
+        reason = f"{name!r} is about {facts.stats[name].rms:.1e}; {facts.half.underflow_text}"
         moves = flow.downstream([name], lambda step, value: step.op in MOVES - LOOKUPS and value in step.data)
         values = [name, *(output for step in moves for output in step.outputs)]
         scaled = [
@@ -37,14 +36,14 @@ def batchnorm_variance(facts: Facts) -> Iterator[tuple[Step, Keep]]:
         if step.op == "BatchNormalization" and step.inputs[4] in facts.stats:
             variances = tensors.to_array(facts.flow.stored[step.inputs[4]].tensor)
             least = float(variances.min(initial=1.0)) + walk.attribute(step.node, "epsilon", 1e-5)
-            if least < HALF_MIN_NORMAL / 8:
-                reason = f"divides by a variance of {least:.1e}; fp16 loses digits below 6.1e-05"
+            if least < facts.half.smallest_normal / 8:
+                reason = f"divides by a variance of {least:.1e}; {facts.half.underflow_text}"
                 yield step, Keep("weight too small", reason, exact=True)
 
 
 def folded_scales(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     for step in facts.flow.steps:
-        alpha, scales = folded_alpha(facts.flow, step)
-        if not abs(alpha_error(alpha) - 1) < 1e-3:
-            reason = f"onnxruntime would round the product's scale of {alpha:.1e} to fp16"
+        alpha, scales = facts.target.folded_scale(facts.flow, step)
+        if not abs(facts.half.rounding_ratio(alpha) - 1) < 1e-3:
+            reason = f"onnxruntime would round the product's scale of {alpha:.1e} to {facts.half.label}"
             yield from ((scale, Keep("scale out of range", reason)) for scale in scales or [step])

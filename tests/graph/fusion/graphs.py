@@ -8,15 +8,16 @@ import numpy as np
 import onnx
 
 from onnx_fp16.graph import edit
+from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.fusion import fuse
-from onnx_fp16.graph.mend import mend
-from onnx_fp16.graph.optimise import optimise
+from onnx_fp16.graph.optimise import run_passes
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import scratch_space
+from onnx_fp16.targets import CUDA
 from tests.kit import matrix, nodes, normal, parse, run
 
 WIDTH, HEADS, SIZE = 48, 3, 16
@@ -33,10 +34,10 @@ class Result(NamedTuple):
 def fused(source, *feeds, level=2, protected=(), has_cuda=False, skip=()):
     """Fuses the model, and asserts that it is valid, has no dead node, and answers each feed as before."""
     with scratch_space() as scratch:
-        model = mend(load(source, scratch)).model
+        model = canonicalise(load(source, scratch)).model
         context = Context(model, frozenset(protected), scratch)
-        optimise(context, level)
-        done = fuse(context, level, has_cuda, skip)
+        run_passes(context, level)
+        done = fuse(context, [f for f in CUDA.fusions if f.level <= level and f.kind not in skip], has_cuda)
         for tensor, _ in all_tensors(model):
             tensors.inline(tensor)
     onnx.checker.check_model(model)

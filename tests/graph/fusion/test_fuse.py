@@ -8,8 +8,7 @@ import onnx
 import pytest
 
 from onnx_fp16.graph import walk
-from onnx_fp16.graph.fusion import FUSIONS
-from onnx_fp16.precision.operators import half_kernel
+from onnx_fp16.targets import CUDA
 from onnx_fp16.testing import simulated_session
 from tests.graph.fusion.graphs import LAYER_NORM, MASKED, block, fused, graph, padded_feed, renamed
 from tests.kit import matrix, nodes, normal, runs_in, save
@@ -63,23 +62,24 @@ def test_doubles_are_left_alone():
     assert not fused(graph(LAYER_NORM, "double[B,S,48] x", "double[B,S,48] y", **doubles)).counts
 
 
-@pytest.mark.parametrize("fusion", FUSIONS, ids=lambda fusion: fusion.kind)
+@pytest.mark.parametrize("fusion", CUDA.fusions, ids=lambda fusion: fusion.kind)
 def test_cuda_has_an_fp16_kernel_for_each_fusion(fusion):
     if fusion.revision is None:
-        assert half_kernel(f"com.microsoft.{fusion.kind}", 1)
+        assert CUDA.half_kernel(f"com.microsoft.{fusion.kind}", 1)
     else:
         opsets = [opset for opset in range(1, onnx.defs.onnx_opset_version() + 1) if fusion.fits(opset)]
-        assert opsets and all(half_kernel(fusion.kind, opset) for opset in opsets)
+        assert opsets and all(CUDA.half_kernel(fusion.kind, opset) for opset in opsets)
 
 
 def test_level_1_does_not_import_onnxruntime(tmp_path):
     script = f"""
 import sys
-from onnx_fp16.graph import fusion, mend, passes
+from onnx_fp16.graph import canonical, fusion, passes
+from onnx_fp16.targets import CUDA
 from onnx_fp16.storage import reader, scratch
 with scratch.scratch_space() as space:
-    model = mend.mend(reader.load({str(save(graph(LAYER_NORM), tmp_path / "model.onnx"))!r}, space)).model
-    assert fusion.fuse(passes.Context(model, frozenset(), space), 1, False).counts
+    model = canonical.canonicalise(reader.load({str(save(graph(LAYER_NORM), tmp_path / "model.onnx"))!r}, space)).model
+    assert fusion.fuse(passes.Context(model, frozenset(), space), [f for f in CUDA.fusions if f.level == 1], False).counts
 assert not {{"onnxruntime", "onnxscript", "torch"}} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -1,1 +1,0 @@
-"""Samples for a folder's graphs: built in or read from the user's files, then fitted to each graph."""

@@ -1,0 +1,74 @@
+"""The third and fourth stages: a plan becomes a file, and that file is verified."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+from onnx_fp16.pipeline.optimised import Optimised
+from onnx_fp16.pipeline.workspace import Workspace
+from onnx_fp16.precision.apply import apply_plan
+from onnx_fp16.precision.onnxconverter import apply_with_library
+from onnx_fp16.precision.plan import Findings, Plan
+from onnx_fp16.storage.reader import load
+from onnx_fp16.storage.writer import write
+from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.verdict import Verdict, verify_file
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One conversion of the source. Each has a file of its own, so none can change another."""
+
+    graph: Optimised
+    findings: Findings
+    plan: Plan
+    model: ModelProto
+    path: Path
+    """Its file. Nothing else is in that folder but the file's external data."""
+    size: int
+    """Bytes, external data included."""
+    verdict: Verdict | None = None
+    """None until it is verified."""
+    repair_runs: int = 0
+
+    @property
+    def fails(self) -> bool:
+        """For a cause that another candidate might avoid."""
+        return self.verdict is not None and self.verdict.is_models_failure
+
+    def discard(self) -> None:
+        """Free its disk space, once it is clear that it will not be the result."""
+        shutil.rmtree(self.path.parent, ignore_errors=True)
+
+
+def convert(workspace: Workspace, graph: Optimised, findings: Findings, like: Path) -> Candidate:
+    """Plan, apply the plan, and write the result. The file gets the name of `like`, in a new folder beside it."""
+    with workspace.stage("plan"):
+        plan = graph.planner.plan(findings)
+    with workspace.stage("convert"):
+        model = apply(workspace, graph, plan)
+    with workspace.stage("write"):
+        path = Path(tempfile.mkdtemp(prefix="candidate-", dir=like.parent)) / like.name
+        size = write(model, path, workspace.config.external_data)
+    return Candidate(graph, findings, plan, model, path, size)
+
+
+def apply(workspace: Workspace, graph: Optimised, plan: Plan) -> ModelProto:
+    """The converted model in memory, from the converter that the settings name."""
+    arguments = (graph.planner.flow.model, plan, workspace.target, workspace.scratch)
+    if workspace.config.fp16 and workspace.config.converter != "native":
+        return apply_with_library(*arguments)
+    return apply_plan(*arguments)
+
+
+def verify(workspace: Workspace, candidate: Candidate, judge: Judge | None) -> Candidate:
+    """The candidate with its verdict. Without a judge it gets none."""
+    if judge is None:
+        return candidate
+    with workspace.stage("verify"):
+        return replace(candidate, verdict=verify_file(judge, load(candidate.path, workspace.scratch)))

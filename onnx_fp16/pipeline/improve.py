@@ -1,0 +1,76 @@
+"""What follows a verdict that is not good enough: repair, and leaving out fusions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from onnx_fp16.pipeline.candidate import Candidate, apply, convert, verify
+from onnx_fp16.pipeline.optimised import optimise
+from onnx_fp16.pipeline.source import Source
+from onnx_fp16.pipeline.workspace import Workspace
+from onnx_fp16.tuning.repair import repair
+from onnx_fp16.verification.judge import Judge
+
+
+def improve(workspace: Workspace, source: Source, judge: Judge | None, first: Candidate, like: Path) -> Candidate:
+    """The best candidate that can be had from `first`, which may be `first` itself. The others are discarded."""
+    if judge is None:
+        return first
+    attempts = _Attempts(workspace, source, judge, like)
+    if not first.fails or not first.graph.fusions:
+        return attempts.repaired(first)
+
+    best = attempts.with_fewer_fusions(first)
+    dropped = sorted(first.graph.fusions.keys() - best.graph.fusions.keys())
+    notes = [*first.graph.notes, *best.graph.notes]
+    notes += [f"The fusion {kind} was left out: with it the model fails verification." for kind in dropped]
+    return replace(best, graph=replace(best.graph, notes=list(dict.fromkeys(notes))))
+
+
+@dataclass(frozen=True)
+class _Attempts:
+    workspace: Workspace
+    source: Source
+    judge: Judge
+    like: Path
+
+    def repaired(self, candidate: Candidate) -> Candidate:
+        workspace, graph, verdict = self.workspace, candidate.graph, candidate.verdict
+        if verdict is None or not verdict.needs_repair or not (workspace.config.repair and workspace.config.fp16):
+            return candidate
+        with workspace.stage("repair"):
+            found = repair(
+                graph.planner, candidate.findings, self.judge, partial(apply, workspace, graph), verdict.outcome
+            )
+        if found.findings is not candidate.findings:
+            candidate.discard()
+            candidate = verify(workspace, convert(workspace, graph, found.findings, self.like), self.judge)
+        return replace(candidate, repair_runs=found.runs)
+
+    def with_fewer_fusions(self, fused: Candidate) -> Candidate:
+        """`fused` fails. Find out whether its fusions are the cause, and keep as many as can be kept."""
+        kinds = [fusion.kind for fusion in self.workspace.target.fusions]
+        unfused = self.without(kinds)
+        if unfused.fails:  # Then the fusions are not the only cause, and may be none at all.
+            fused = self.repaired(fused)
+            if not fused.fails or not self.workspace.config.repair:
+                unfused.discard()
+                return fused
+            fused.discard()
+            return self.repaired(unfused)
+
+        unfused.discard()
+        left_out: list[str] = []
+        while fused.fails and fused.graph.fusions:
+            # The later a fusion comes, the more it holds inside, and so the likelier it is to be the cause.
+            left_out.append(max(fused.graph.fusions, key=kinds.index))
+            fused.discard()
+            fused = self.without(left_out)
+        return self.repaired(fused)
+
+    def without(self, kinds: Collection[str]) -> Candidate:
+        graph = optimise(self.workspace, self.source, self.judge, without=kinds)
+        return verify(self.workspace, convert(self.workspace, graph, graph.findings, self.like), self.judge)

@@ -1,0 +1,55 @@
+"""What goes into a model, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from onnx_fp16.graph import types
+
+Feed = dict[str, Any]
+"""Values by input name: arrays, and lists or dicts for sequences and maps."""
+
+Outputs = dict[str, Any]
+
+RunModel = Callable[[Feed], Outputs]
+"""Runs one model, and raises `RunError` if it refuses the feed."""
+
+
+def declared_types(model: ModelProto) -> dict[str, str]:
+    """The type of each input, spelled as in operator schemas."""
+    return {value.name: types.spell(value.type) or "" for value in model.graph.input}
+
+
+def retyped(values: Mapping[str, Any], declared: Mapping[str, str]) -> dict[str, Any]:
+    """The values with their floats in the declared precision. What is too large for that becomes infinite."""
+    result = dict(values)
+    for name, value in values.items():
+        if declared.get(name):
+            result[name] = _in_precision(value, types.numpy_type(declared[name]))
+    return result
+
+
+def _in_precision(value: Any, dtype: np.dtype) -> Any:
+    if isinstance(value, list):
+        return [_in_precision(item, dtype) for item in value]
+    if isinstance(value, np.ndarray) and value.dtype.kind == dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return value.astype(dtype, copy=False)
+    return value
+
+
+def arrays(value: Any) -> Iterator[np.ndarray]:
+    """The tensors in an output. A sequence of maps, as ZipMap gives, is one table."""
+    if isinstance(value, dict):
+        yield np.array([value[key] for key in sorted(value)])
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        yield np.stack([next(arrays(row)) for row in value])
+    elif isinstance(value, list):
+        for item in value:
+            yield from arrays(item)
+    elif value is not None:
+        yield np.asarray(value)

@@ -1,0 +1,110 @@
+"""What a caller passes as `samples`: feeds, files and folders.
+
+One graph takes feeds and `.npz` files, through `read_samples`. A model with a preprocessor, or a torch module,
+takes other kinds too, through `listed`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from onnx_fp16.errors import InputError
+from onnx_fp16.libraries import explained
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.conform import conform
+from onnx_fp16.samples.readers import audio, images, texts
+from onnx_fp16.samples.readers.npz import npz_files, read_npz
+
+SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
+"""A feed, an `.npz` file, a folder of those, or any iterable of these."""
+
+_KNOWN_SUFFIXES = {".npz", *texts.SUFFIXES, *images.SUFFIXES, *audio.SUFFIXES}
+_EXPECTED = f"Expected: {', '.join(sorted(_KNOWN_SUFFIXES))}."
+
+
+def read_samples(source: SampleSource, model: ModelProto) -> Iterator[tuple[str, Feed]]:
+    """Each sample's name for messages, and its feed in the model's types."""
+    count = 0
+    for count, item in enumerate(_feeds_and_files(source), 1):
+        if isinstance(item, Path):
+            name, values = str(item), read_npz(item)
+        else:
+            name, values = f"sample {count}", dict(item)
+        try:
+            yield name, conform(values, model)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+    if not count:
+        raise InputError("The samples are empty. Give at least one, or none at all for synthetic ones.")
+
+
+def named_paths(samples: object) -> list[Path]:
+    """The files and folders that `samples` names. An iterator is not looked into, since that would use it up."""
+    items = samples if isinstance(samples, list | tuple) else [samples]
+    return [Path(item) for item in items if isinstance(item, str | os.PathLike)]
+
+
+def listed(samples: Any) -> list[Any]:
+    """The samples one by one, with each folder's files in its place and each `.npz` read."""
+    is_one = isinstance(samples, str | os.PathLike | Mapping) or hasattr(samples, "shape")
+    if is_one or not isinstance(samples, Iterable):
+        samples = [samples]
+    items: list[Any] = []
+    for item in samples:
+        if not isinstance(item, str | os.PathLike):
+            items.append(item)
+            continue
+        for path in _files(Path(item)):
+            items.append(read_npz(path) if path.suffix.lower() == ".npz" else path)
+    if not items:
+        raise InputError("samples is empty. Give at least one, or leave it out.")
+    return items
+
+
+def as_feed(values: Mapping[str, Any]) -> Feed:
+    """Arrays from arrays, tensors or nested lists, with every float in fp32."""
+    feed = {}
+    for name, value in values.items():
+        if hasattr(value, "detach"):
+            value = (value.float() if value.is_floating_point() else value).detach().cpu()
+        with explained(f"The sample's {name!r} is not an array"):
+            array = np.asarray(value)
+        if array.dtype.kind not in "fiub":
+            raise InputError(f"The sample's {name!r} should be an array of numbers, not {type(value).__name__}.")
+        feed[name] = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+    return feed
+
+
+def _files(path: Path) -> list[Path]:
+    if os.path.isfile(path):  # noqa: PTH113  (Path raises on a long text that was taken for a name)
+        if path.suffix.lower() not in _KNOWN_SUFFIXES:
+            raise InputError(f"{path} is no kind of sample. {_EXPECTED}")
+        return [path]
+    if not os.path.isdir(path):  # noqa: PTH112
+        raise InputError(f"There is no sample file {str(path)[:200]!r}. Texts go in a .txt file, one a line.")
+    found = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in _KNOWN_SUFFIXES)
+    if not found:
+        raise InputError(f"{path} holds no samples. {_EXPECTED}")
+    return found
+
+
+def _feeds_and_files(source: Any) -> Iterator[Path | Mapping[str, Any]]:
+    if isinstance(source, Mapping):
+        yield source
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+        files = npz_files(path) if path.is_dir() else [path]
+        if not files:
+            raise InputError(f"{path} holds no .npz files.")
+        yield from files
+    elif isinstance(source, Iterable) and not hasattr(source, "shape") and not isinstance(source, bytes):
+        for item in source:
+            yield from _feeds_and_files(item)
+    else:
+        raise InputError(f"A sample must be a dict of arrays by input name, or a path; got {type(source).__name__}.")

@@ -1,0 +1,62 @@
+"""An fp32 ONNX file: what it takes, and what it gives on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from onnx_fp16.errors import InputError, RunError
+from onnx_fp16.graph.interface import required_inputs
+from onnx_fp16.runtime.executor import Executor, Session
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.portable import portable
+from onnx_fp16.samples.conform import conform
+from onnx_fp16.storage.reader import load
+from onnx_fp16.storage.scratch import scratch_space
+
+
+class GraphFile:
+    """Its session starts with the first `run`, and lasts until `close`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with scratch_space() as scratch:
+            self._model = load(path, scratch).model
+            self._portable = portable(self._model, scratch)
+        self._declared = {value.name: value for value in required_inputs(self._model)}
+        self._session: Session | None = None
+        self.inputs = list(self._declared)
+        self.outputs = [value.name for value in self._model.graph.output]
+
+    def shape(self, name: str) -> list[int | str]:
+        """An input's sizes, with a name, perhaps empty, for each dynamic one."""
+        return [dim.dim_value or dim.dim_param for dim in self._declared[name].type.tensor_type.shape.dim]
+
+    def takes(self, values: Mapping[str, np.ndarray]) -> bool:
+        return all(name in values for name in self.inputs)
+
+    def feed(self, values: Mapping[str, np.ndarray]) -> Feed:
+        """Its inputs out of `values`, in the types that it declares."""
+        try:
+            return conform({name: values[name] for name in self.inputs if name in values}, self._model)
+        except InputError as error:
+            raise InputError(f"{self.path.name} does not take inputs {describe(values)}: {error}") from None
+
+    def run(self, values: Mapping[str, np.ndarray]) -> Feed:
+        try:
+            self._session = self._session or Executor().open(self._portable)
+            return self._session.run(self.feed(values))
+        except RunError as error:
+            raise InputError(f"{self.path.name} does not run on inputs {describe(values)}: {error}.") from None
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+        self._session = None
+
+
+def describe(feed: Mapping[str, np.ndarray]) -> str:
+    shapes = [f"{name} {list(value.shape)}" for name, value in feed.items()]
+    return ", ".join(shapes[:4]) + (", …" if len(shapes) > 4 else "")

@@ -1,0 +1,1 @@
+"""One reader for each format of sample file. Conversion, export and evaluation share them."""

@@ -1,0 +1,155 @@
+"""Turns a half-precision model into an fp32 one that rounds wherever the target would.
+
+onnxruntime's CPU provider computes fp16 nodes in fp32 and drops the casts between them, which hides every
+overflow. But it keeps a Cast 32→16→32 between fp32 nodes. So each half-precision node becomes an fp32 node
+with such a pair after it:
+
+    y = Mul(a, b)    becomes    y = Cast<fp32>(Cast<fp16>(Mul(a, b)))
+
+The invariant is that a value keeps its name, and holds in fp32 exactly what it would hold in the half type.
+Weights and the model's inputs are the exception: they keep their type, so that weights stay in their files,
+and each reader widens them.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+
+from onnx_fp16.errors import RunError
+from onnx_fp16.graph import edit, types, walk
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.operators import CONTROL, LOOKUPS, SIZES, ops
+from onnx_fp16.graph.schemas import Signatures
+from onnx_fp16.storage import tensors
+from onnx_fp16.targets import Target
+from onnx_fp16.targets.kernel import Kernel, rounded
+
+UNROUNDED = "_unrounded"
+"""Follows a value's name, in the output of the node that computes it."""
+
+_EXACT = (
+    CONTROL
+    | LOOKUPS
+    | ops(
+        """Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Concat Where Relu Neg Abs
+        MaxPool ConstantOfShape"""
+    )
+)
+"""Their outputs need no rounding: the half type holds them if it holds their inputs."""
+
+
+def simulate(model: ModelProto, target: Target) -> ModelProto:
+    """The simulation of a canonical model. Its half-precision outputs, and such containers, come as fp32."""
+    flow = Flow(edit.copy(model))
+    if any(target.half.name in spelled for spelled in flow.types.values()):
+        _Simulation(flow, target).rewrite_graph(flow.model.graph, ChainMap())
+    return flow.model
+
+
+class _Simulation:
+    def __init__(self, flow: Flow, target: Target) -> None:
+        self.flow, self.target, self.half = flow, target, target.half
+        self.build = edit.Builder(flow.model)
+        self.signatures = Signatures(flow.model)
+        self.narrow = set(filter(self.is_half, (*flow.stored, *flow.inputs)))
+        """The values that keep the half type."""
+
+    def is_half(self, value: str) -> bool:
+        """Whether the value has the half type in the model that is simulated."""
+        return self.flow.types.get(value) == self.half.tensor_type
+
+    def rewrite_graph(self, graph: GraphProto, outer: ChainMap[str, str]) -> None:
+        """`outer` has the fp32 copies of narrow values that the enclosing scopes have made."""
+        widened = outer.new_child()
+        nodes: list[NodeProto] = []
+        for node in graph.node:
+            for body in walk.subgraphs(node):
+                self.rewrite_graph(body, widened)
+            self.rewrite_node(node, widened)
+            nodes += self.build.take()
+        if graph is not self.flow.model.graph:
+            for value in graph.output:
+                if value.name in self.narrow:
+                    value.name = self.build("Cast", value.name, to=TensorProto.FLOAT)
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.name not in self.narrow:
+                self.widen_type(value.type)
+        edit.set_nodes(graph, nodes + self.build.take())
+
+    def rewrite_node(self, node: NodeProto, widened: ChainMap[str, str]) -> None:
+        op = walk.op(node)
+        for name in filter(None, node.output):
+            if name not in self.flow.types:
+                raise RunError(f"the type of {name!r}, from {op}, is unknown, so it cannot be rounded")
+        if op == "Constant" or op in SIZES:
+            self.build.add(node)
+        elif (op in LOOKUPS and node.input[0] in self.narrow) or self.needs_half_inputs(node):
+            self.run_in_half(node)  # For a lookup, this widens only the rows that it reads.
+        else:
+            self.run_in_fp32(node, widened)
+
+    def run_in_half(self, node: NodeProto) -> None:
+        for at, name in enumerate(node.input):
+            if self.is_half(name) and name not in self.narrow:
+                node.input[at] = self.build("Cast", name, to=self.half.element)
+        results = self.rename_half_outputs(node)
+        self.build.add(node)
+        for name, result in results.items():
+            self.build("Cast", result, to=TensorProto.FLOAT, output=name)
+
+    def run_in_fp32(self, node: NodeProto, widened: ChainMap[str, str]) -> None:
+        for at, name in enumerate(node.input):
+            if name in self.narrow:
+                if name not in widened:
+                    widened[name] = self.build("Cast", name, to=TensorProto.FLOAT)
+                node.input[at] = widened[name]
+        self.widen_attributes(node)
+        op, key = walk.op(node), walk.key(node)
+        if op in _EXACT:
+            self.build.add(node)
+            return
+        results = self.rename_half_outputs(node)
+        if key in results and op in self.target.inner_rounding:
+            kernel = Kernel(self.build, node, self.flow, self.flow.producer[key], self.half)
+            results[key] = self.target.inner_rounding[op](kernel)
+        else:
+            self.build.add(node)
+        for name, result in results.items():
+            rounded(self.build, result, self.half, output=name)
+
+    def rename_half_outputs(self, node: NodeProto) -> dict[str, str]:
+        """Free the names of the node's half-precision outputs. Returns the new name for each."""
+        results = {}
+        for at, name in enumerate(node.output):
+            if self.is_half(name):
+                node.output[at] = results[name] = self.build.names.fresh(name + UNROUNDED)
+        return results
+
+    def needs_half_inputs(self, node: NodeProto) -> bool:
+        """Whether the operator looks at the bits, or has no fp32 form."""
+        if node.op_type == "BitCast":
+            return True
+        positions = [at for at, name in enumerate(node.input) if self.is_half(name)]
+        signature = self.signatures(node) if positions else None
+        return signature is not None and any(types.FLOAT not in signature.input(at).types for at in positions)
+
+    def widen_attributes(self, node: NodeProto) -> None:
+        for attribute in node.attribute:
+            if attribute.name in types.TYPE_ATTRIBUTES and attribute.i == self.half.element:
+                attribute.i = TensorProto.FLOAT
+            elif attribute.t.data_type == self.half.element:
+                tensors.assign(attribute.t, tensors.to_array(attribute.t).astype(np.float32))
+            elif attribute.HasField("tp"):
+                self.widen_type(attribute.tp)
+
+    def widen_type(self, declared: TypeProto) -> None:
+        match declared.WhichOneof("value"):
+            case "tensor_type" if declared.tensor_type.elem_type == self.half.element:
+                declared.tensor_type.elem_type = TensorProto.FLOAT
+            case "sequence_type":
+                self.widen_type(declared.sequence_type.elem_type)
+            case "optional_type":
+                self.widen_type(declared.optional_type.elem_type)

@@ -1,0 +1,74 @@
+"""What onnxruntime does to a graph as it loads it, where that matters in half precision."""
+
+from __future__ import annotations
+
+from onnx import ModelProto
+
+from onnx_fp16.graph import edit, walk
+from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.types import FLOAT
+from onnx_fp16.targets.half import HalfType
+
+
+def folded_alpha(flow: Flow, step: Step) -> tuple[float, list[Step]]:
+    """The factor `alpha` that a product hands to cuBLAS, and the steps that onnxruntime folds into it.
+
+    Those are the Mul and Div by a scalar just before a MatMul, and just after it.
+    """
+    if step.op not in ("MatMul", "Gemm", "com.microsoft.FusedMatMul"):
+        return 1.0, []
+    alpha = walk.attribute(step.node, "alpha", 1.0)
+    if step.op == "Gemm":
+        return alpha, []
+    neighbours = [flow.producer[name] for name in step.inputs if name in flow.producer]
+    readers = flow.readers.get(step.key, [])
+    if len(readers) == 1 and step.key not in flow.outputs:
+        neighbours += readers
+    folded = []
+    for neighbour in neighbours:
+        factor = _scalar_factor(flow, neighbour)
+        if factor is not None:
+            alpha *= factor
+            folded.append(neighbour)
+    return alpha, folded
+
+
+def _scalar_factor(flow: Flow, step: Step) -> float | None:
+    """What the step multiplies by, if it is a Mul or a Div by a stored number."""
+    if step.op == "Mul":
+        for name in step.inputs:
+            if (factor := flow.scalar(name)) is not None:
+                return factor
+    if step.op == "Div" and (divisor := flow.scalar(step.inputs[1])):
+        return 1 / divisor
+    return None
+
+
+def shield_layer_norms(model: ModelProto, half: HalfType) -> None:
+    """Keep a spelled-out LayerNorm that is wholly fp32 apart from the Cast before it.
+
+    From opset 17 onnxruntime fuses that Cast in, and then refuses its own result. A Sum of one input
+    changes nothing and, unlike an Identity, is still there when the fusion looks.
+    """
+    if walk.opset(model) < 17 or not any(node.op_type == "ReduceMean" for node in walk.nodes(model.graph)):
+        return
+    flow, build = Flow(model), edit.Builder(model)
+    for step in flow.steps:
+        if step.op != "Cast":
+            continue
+        widens = flow.types.get(step.inputs[0]) == half.tensor_type and flow.types.get(step.key) == FLOAT
+        if widens and _starts_layer_norm(flow, step.key):
+            step.node.output[0] = build.names.fresh(f"{step.key}_cast")
+            build("Sum", step.node.output[0], output=step.key)
+            flow.home[step.key].node.extend(build.take())
+    for graph in walk.graphs(model.graph):
+        sort_nodes(graph)
+
+
+def _starts_layer_norm(flow: Flow, value: str) -> bool:
+    """Whether the value is averaged, centred, divided and multiplied, in that order."""
+    values = [value]
+    for op in ("ReduceMean", "Sub", "Div", "Mul"):
+        values = [reader.key for name in values for reader in flow.readers.get(name, ()) if reader.op == op]
+    return bool(values)

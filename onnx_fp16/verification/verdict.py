@@ -1,0 +1,155 @@
+"""Verifies a written file, and puts the outcome into words."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+from onnx_fp16.errors import InputError, RunError
+from onnx_fp16.graph import walk
+from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.report import OutputError
+from onnx_fp16.runtime.feeds import declared_types, retyped
+from onnx_fp16.runtime.providers import Backend
+from onnx_fp16.runtime.tables import in_first_rows
+from onnx_fp16.storage.reader import Loaded
+from onnx_fp16.verification.compare.error import Difference
+from onnx_fp16.verification.evidence import Evidence, Sample
+from onnx_fp16.verification.judge import Judge, Outcome
+
+AIM = 0.5
+"""The share of its tolerance that a model should use on the samples, since other inputs will be worse."""
+
+_LISTED_OUTPUTS = 3
+_NOTHING_SHOWN = (
+    "Nothing was shown: on every sample the reference is empty, ignored, or below the floor that atol sets. "
+    "Give samples that make the model respond, or lower atol."
+)
+
+
+def verify_file(judge: Judge, file: Loaded) -> Verdict:
+    """Run the file once as users will, since a simulation would hide one that does not load. Then compare it."""
+    assert file.path
+
+    def unusable(fault: str) -> Verdict:
+        return Verdict(judge.evidence, judge.backend, None, Outcome(fault=fault))
+
+    missing = judge.reference.outputs.difference(value.name for value in file.model.graph.output)
+    if missing:
+        return unusable(f"The fp16 model lacks the output {min(missing)!r}.")
+    provider = judge.target.provider if judge.backend.method == judge.target.provider else "cpu"
+    doing = "load"
+    try:
+        model = canonicalise(file).model
+        with replace(judge.executor, provider=provider, as_deployed=True).open(file.path) as session:
+            doing = "run"
+            feed = retyped(judge.evidence.samples[0].feed.load(), declared_types(model))
+            session.run(in_first_rows(model, feed))
+    except (InputError, RunError) as error:
+        cause = str(error).replace(str(file.path), file.path.name).rstrip(".")  # It may lie in a temporary folder.
+        return unusable(f"The fp16 model does not {doing}: {cause}.")
+    return Verdict(judge.evidence, judge.backend, Flow(model), judge.compare(model))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What came of verifying one file. Nothing here runs a model."""
+
+    evidence: Evidence
+    backend: Backend
+    flow: Flow | None
+    """The model as it was read back from the file. None if it does not load or run."""
+    outcome: Outcome
+
+    @property
+    def is_models_failure(self) -> bool:
+        """Whether it fails for a cause that another conversion might avoid."""
+        return self.outcome.score > 1 and not self.backend.fault
+
+    @property
+    def needs_repair(self) -> bool:
+        """Whether it fails, or passes so narrowly that other inputs may."""
+        if self.backend.fault:
+            return False
+        for name, found in self.differences.items():
+            tolerance = self.evidence.tolerances[name]
+            if isinstance(tolerance, float) and found.relative_l2 > AIM * tolerance:
+                return True
+        return self.is_models_failure
+
+    @cached_property
+    def differences(self) -> dict[str, Difference]:
+        """The worst for each output, over the samples."""
+        if self.outcome.fault or not self.outcome.by_sample:
+            return {}
+        by_sample = [self.outcome.by_sample[sample] for sample in self.outcome.scores()]
+        return {
+            name: reduce(Difference.worst, (each[name] for each in by_sample if name in each))
+            for name in self.evidence.tolerances
+        }
+
+    @property
+    def outputs(self) -> dict[str, OutputError]:
+        return {name: self._output_error(name, found) for name, found in self.differences.items()}
+
+    @property
+    def error(self) -> float:
+        """The largest relative error of an output that is not ignored."""
+        return max((found.relative_l2 for found in self._judged), default=math.nan)
+
+    def failures(self, first_bad_step: Step | None) -> list[str]:
+        """Why the model does not pass, in sentences. Empty if it does."""
+        lines = []
+        if self.backend.fault:
+            lines.append(f"Nothing can pass here: {self.backend.fault}")
+        if self.outcome.fault:
+            return [*lines, self.outcome.fault]
+
+        failed = self._failed_outputs()
+        for name, sample in list(failed.items())[:_LISTED_OUTPUTS]:
+            cause, limit = self.outcome.by_sample[sample][name].cause, self.evidence.limits[name]
+            lines.append(f"Output {name!r} fails on {sample.name}: {cause} (tolerance {limit:.1e}).")
+        if len(failed) > _LISTED_OUTPUTS:
+            lines.append(f"{len(failed) - _LISTED_OUTPUTS} more outputs fail.")
+        if first_bad_step:
+            node = first_bad_step.node
+            lines.append(f"The first node that goes wrong is {walk.label(node)!r} ({node.op_type}).")
+        if failed:
+            lines.append(_tolerance_advice(max(self.differences[name].needed for name in failed)))
+        elif not any(found.shown for found in self._judged):
+            lines.append(_NOTHING_SHOWN)
+        return lines
+
+    @property
+    def _judged(self) -> list[Difference]:
+        return [found for name, found in self.differences.items() if name in self.evidence.limits]
+
+    def _failed_outputs(self) -> dict[str, Sample]:
+        """Each output that fails, with the sample that it fails worst on. The worst output comes first."""
+        failed: dict[str, Sample] = {}
+        for (sample, name), ratio in sorted(self.outcome.ratios.items(), key=lambda item: -item[1]):
+            if ratio > 1:
+                failed.setdefault(name, sample)
+        return failed
+
+    def _output_error(self, name: str, found: Difference) -> OutputError:
+        limit, setting = self.evidence.limits.get(name), self.evidence.tolerances[name]
+        passed = limit is None or found.needed <= limit
+        reason = None
+        if not passed or not math.isfinite(found.relative_l2):
+            reason = found.cause
+        elif limit is None:
+            reason = "ignored"
+        elif not found.shown:
+            reason = "its reference is empty or near zero"
+        tolerance = setting if isinstance(setting, float) else None
+        return OutputError(found.relative_l2, found.max_abs, found.cosine, tolerance, passed, reason)
+
+
+def _tolerance_advice(needed: float) -> str:
+    if not math.isfinite(needed):
+        return "No tolerance would pass."
+    second_digit = 10.0 ** (math.floor(math.log10(needed)) - 1)
+    return f"A tolerance of {math.ceil(needed / second_digit) * second_digit:.1e} would pass."

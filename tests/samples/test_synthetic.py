@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from onnx_fp16 import ConversionWarning, InputError
+from onnx_fp16.errors import RunError
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.samples.synthetic.search import Synthesiser
+from tests.kit import matrix, normal, parse, run
+
+ENCODER = parse(
+    """(int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[batch,seq] position_ids) => (float[batch,seq,48] y) {
+        e = Gather(words, input_ids) p = Gather(places, position_ids) y = Add(e, p) }""",
+    words=normal(1000, 48),
+    places=normal(77, 48),
+)
+
+
+def runner(model):
+    def run_or_refuse(feed):
+        try:
+            return dict(zip((value.name for value in model.graph.output), run(model, feed), strict=True))
+        except Exception as error:
+            raise RunError(str(error)) from None
+
+    return run_or_refuse
+
+
+def feeds(model, **shapes):
+    return [feed for feed, _ in Synthesiser(Flow(model), shapes).samples(runner(model))]
+
+
+def test_tokens_are_seeded_within_the_table_mostly_low_and_padded():
+    made = feeds(ENCODER)
+    np.testing.assert_equal(made, feeds(ENCODER))
+    ids = np.concatenate([feed["input_ids"][feed["attention_mask"] == 1] for feed in made])
+    assert ids.min() == 0
+    assert np.median(ids) < 100 < 500 < ids.max() < 1000
+    assert made[0]["attention_mask"].sum(axis=1).tolist() == [64, 39]
+
+
+def test_probes_reach_the_models_limit_and_hold_an_empty_row():
+    long, padded = (feed for _, feed, _ in Synthesiser(Flow(ENCODER), {}).probes(runner(ENCODER), feeds(ENCODER)[0]))
+    assert long["input_ids"].shape == (1, 77)
+    assert padded["attention_mask"].mean(axis=1).tolist() == [1, 0.5, 0]
+
+
+def test_shape_fixes_an_axis_and_a_wrong_name_is_refused():
+    assert {feed["input_ids"].shape for feed in feeds(ENCODER, batch=5, seq=7)} == {(5, 7)}
+    with pytest.raises(InputError, match="no dynamic axis 'sek'. Did you mean 'seq'"):
+        feeds(ENCODER, sek=7)
+
+
+def test_a_decoder_is_fed_its_own_cache():
+    text = """(int64[batch,seq] input_ids, float[batch,past_len,48] "past.0") => (float[batch,?,48] "present.0") {
+        e = Gather(words, input_ids) "present.0" = Concat<axis=1>("past.0", e) }"""
+    first, second, *_ = feeds(parse(text, words=normal(100, 48)))
+    assert first["past.0"].shape[1] == 0
+    assert np.array_equal(second["past.0"], normal(100, 48)[first["input_ids"]])
+
+
+def test_flags_and_compared_constants_are_varied():
+    text = "(bool flag, int64 rate) => (bool y) { a = Equal(rate, fast) b = Equal(rate, slow) c = Or(a, b) y = And(c, flag) }"
+    made = feeds(parse(text, fast=16000, slow=8000))
+    assert {(bool(feed["flag"]), int(feed["rate"])) for feed in made} == {(True, 16000), (False, 8000)}
+
+
+def test_channels_come_from_the_weights_and_noise_is_warned_of(convert):
+    model = parse("(float[N,3,H,W] x) => (float[N,2,?,?] y) { r = Sqrt(x) y = Conv(r, w) }", w=normal(2, 3, 3, 3))
+    with pytest.warns(ConversionWarning, match="understates"):
+        assert convert(model)[1].samples == "synthetic"
+    assert (
+        feeds(parse("(float[N,C,H,W] x) => (float[N,2,?,?] y) { y = Conv(x, w) }", w=normal(2, 5, 3, 3)))[0]["x"].shape[
+            1
+        ]
+        == 5
+    )
+
+
+def test_if_none_will_run_samples_are_asked_for(convert):
+    model = parse(
+        "(float[N] x) => (float[37,48] y) { r = Reshape(x, shape) y = MatMul(r, w) }", shape=[37, 48], w=matrix()
+    )
+    with pytest.raises(InputError, match="No synthetic sample runs.*--samples"):
+        convert(model)
+    assert convert(model, shapes={"N": 37 * 48})[1].verdict == "passed"
+
+
+def test_an_absurd_size_is_refused(convert):
+    with pytest.raises(InputError, match="the limit is 268,435,456"):
+        convert(parse("(float[1000000,1000000] x) => (float[?,?] y) { y = Relu(x) }"))

@@ -1,0 +1,140 @@
+"""`verify` on whole models: a pass is never false, and a failure never for nothing."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from onnx_fp16 import InputError, OptimizationConfig, VerificationError, verify
+from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.runtime.process import worker
+from tests.kit import dense, matrix, normal, parse
+
+
+def check(reference, candidate, samples, **settings):
+    return verify(reference, candidate, OptimizationConfig(provider="simulated", **settings), samples=samples)
+
+
+def failure(*arguments, **settings):
+    with pytest.raises(VerificationError) as raised:
+        check(*arguments, **settings)
+    assert raised.value.report.verdict == "failed"
+    return raised.value.report
+
+
+def pair(body, shape="N", **values):
+    """The same body in fp32, and in fp16 between casts."""
+    head = f"(float[{shape}] i) => (float[{shape}] o)"
+    halves = {name: np.float16(value) for name, value in values.items()}
+    return (
+        parse(f"{head} {{ x = Identity(i) {body} o = Identity(y) }}", **values),
+        parse(f"{head} {{ x = Cast<to=10>(i) {body} o = Cast<to=1>(y) }}", **halves),
+    )
+
+
+SQUARE = pair("[square] s = Mul(x, x) y = Div(s, x)")
+
+
+def test_an_overflow_fails_and_its_first_node_is_named():
+    assert check(*SQUARE, {"i": np.float32([30])}).verdict == "passed"
+    report = failure(*SQUARE, [{"i": np.float32([30])}, {"i": np.float32([300])}])
+    assert report.first_bad_node == "square"
+    assert "Output 'o' fails on sample 2: 1 of its 1 values are infinite" in report.failures[0]
+    assert report.failures[-1] == "No tolerance would pass."
+
+
+def test_an_infinity_that_is_absorbed_neither_fails_nor_takes_the_blame():
+    harmless = "[cube] c = Pow(x, three) t = Tanh(c)"
+    feed = {"i": np.float32([300])}
+    assert check(*pair(f"{harmless} y = Mul(x, t)", three=3.0), feed).error == 0
+    assert failure(*pair(f"{harmless} g = Mul(x, t) [late] y = Mul(g, g)", three=3.0), feed).first_bad_node == "late"
+
+
+def test_the_tolerance_that_a_failure_names_does_pass():
+    models, feed = pair("a = Add(x, far) y = Sub(a, far)", far=300.0), {"i": normal(500)}
+    named = float(failure(*models, feed).failures[-1].split()[3])
+    assert check(*models, feed, tolerance=named).verdict == "passed"
+    failure(*models, feed, tolerance=named * 0.8)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("h = Cast<to=10>(i) o = Add(h, i)", "does not load"),
+        ("o = acme.Twist(i)", "does not load"),
+        ("o = Gather(i, far)", "does not run"),
+    ],
+)
+def test_a_candidate_that_does_not_load_or_run_fails(body, cause):
+    candidate = parse(f"(float[N] i) => (float[N] o) {{ {body} }}", domains=["acme"], far=[99])
+    assert cause in failure(SQUARE[0], candidate, {"i": np.float32([3])}).failures[0]
+
+
+def test_a_candidate_that_lacks_an_output_fails():
+    candidate = parse("(float[N] i) => (float[N] other) { other = Identity(i) }")
+    assert "lacks the output 'o'" in failure(SQUARE[0], candidate, {"i": np.float32([3])}).failures[0]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a POSIX signal")
+def test_a_candidate_that_crashes_the_runtime_fails(monkeypatch):
+    open_session = Executor.open
+
+    def crash_on_the_written_file(executor, model):
+        session = open_session(executor, model)
+        if executor.as_deployed:
+            worker().process.send_signal(signal.SIGSEGV)
+        return session
+
+    monkeypatch.setattr(Executor, "open", crash_on_the_written_file)
+    assert "crashed with status -11" in failure(*SQUARE, {"i": np.float32([3])}).failures[0]
+
+
+def test_blank_samples_show_nothing_alone_and_do_no_harm_among_others(convert):
+    source, feed = dense()
+    candidate, blank = convert(source, feed)[0], {"x": np.zeros((4, 48), np.float32)}
+    assert check(source, candidate, [blank, feed]).verdict == "passed"
+    assert "Nothing was shown" in failure(source, candidate, [blank]).failures[0]
+
+
+def test_nan_in_the_reference_is_bad_input():
+    with pytest.raises(InputError, match="sample 1: .*'o' already holds NaN"):
+        check(*SQUARE, {"i": np.float32([0])})
+
+
+def test_each_output_can_have_its_own_tolerance():
+    text = "(float[N] x) => (float[N] y, float[N] aux) { y = Neg(x) aux = Mul(x, gain) }"
+    models, feed = (parse(text, gain=1.0), parse(text, gain=1.05)), {"x": normal(8)}
+    outputs = failure(*models, feed).outputs
+    assert (outputs["y"].passed, outputs["aux"].passed) == (True, False)
+    for setting in (0.06, "ignore", lambda a, b: np.allclose(a, b, rtol=0.06), lambda a, b: 1e-3):
+        assert check(*models, feed, output_tolerances={"a*": setting}).verdict == "passed"
+    for setting in (0.04, lambda a, b: np.allclose(a, b), lambda a, b: 0.5):
+        failure(*models, feed, output_tolerances={"a*": setting})
+    assert "Nothing was shown" in failure(*models, feed, output_tolerances={"*": "ignore"}).failures[0]
+
+
+def test_random_operators_draw_the_same_noise_in_both_models(convert):
+    text = """(float[N,48] x) => (float[N,48] y) {
+        h = MatMul(x, w) a = RandomNormalLike(h) b = RandomNormalLike(h) c = Sub(a, b) y = Add(h, c) }"""
+    model, report = convert(parse(text, w=matrix()), [{"x": normal(rows, 48)} for rows in (2, 5)])
+    assert report.error < 1e-3
+    assert b"seed" not in model.SerializeToString()
+
+
+def tokens(tail, output="float[B,T,48] y"):
+    text = f"""(float[B,T,48] x, int64[B,T] attention_mask) => ({output}) {{
+        f = Cast<to=1>(attention_mask) u = Unsqueeze(f, two) off = Sub(one, u) junk = Mul(off, gain) h = Add(x, junk) {tail} }}"""
+    return [parse(text, two=[2], one=1.0, gain=gain) for gain in (0.0, 5.0, np.inf)]
+
+
+def test_padded_positions_need_only_be_finite():
+    reference, different, infinite = tokens("y = Identity(h)")
+    feed = {"x": normal(2, 3, 48), "attention_mask": np.int64([[1, 1, 1], [0, 1, 1]])}
+    assert "left out" in check(reference, different, feed).notes[0]
+    failure(reference, infinite, feed)
+
+
+def test_an_axis_of_classes_is_not_taken_for_the_tokens():
+    reference, different, _ = tokens("y = ReduceMean<axes=[2], keepdims=0>(h)", "float[B,3] y")
+    failure(reference, different, {"x": normal(2, 3, 48), "attention_mask": np.int64([[1, 1, 1], [0, 1, 1]])})
