@@ -14,6 +14,7 @@ from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.apply import apply_plan
 from onnx_fp16.precision.onnxconverter import apply_with_library
 from onnx_fp16.precision.plan import Findings, Plan
+from onnx_fp16.precision.split import split_tensors
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.writer import write
 from onnx_fp16.verification.judge import Judge
@@ -61,9 +62,10 @@ def convert(workspace: Workspace, graph: Optimised, findings: Findings, like: Pa
 def apply(workspace: Workspace, graph: Optimised, plan: Plan) -> ModelProto:
     """The converted model in memory, from the converter that the settings name."""
     arguments = (graph.planner.flow.model, plan, workspace.target, workspace.scratch)
-    if workspace.config.fp16 and workspace.config.converter != "native":
-        return apply_with_library(*arguments)
-    return apply_plan(*arguments)
+    uses_library = workspace.config.fp16 and workspace.config.converter != "native"
+    model = apply_with_library(*arguments) if uses_library else apply_plan(*arguments)
+    split_tensors(model, plan.split, workspace.target.half, workspace.scratch)
+    return model
 
 
 def verify(workspace: Workspace, candidate: Candidate, judge: Judge | None) -> Candidate:

@@ -11,6 +11,7 @@ from onnx_fp16.graph.flow import Step
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.precision.work import is_mixed
+from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.tuning.overflow import peaks_without_masks
 from onnx_fp16.tuning.ranges import Range, measure_ranges
 from onnx_fp16.verification.judge import Judge
@@ -56,6 +57,7 @@ def diagnose(
 
     bad_step = None
     if is_wrong:
-        _, worst_output = max(outcome.ratios, key=outcome.ratios.__getitem__)
-        bad_step = first_bad_step(flow, errors, worst_output, verdict.evidence.limits[worst_output])
+        worst = outcome.exceeded(binding=True)[0]
+        if worst.sample is None or worst.sample.scenario is ONCE:  # A trace shows one run, and so no drift.
+            bad_step = first_bad_step(flow, errors, worst.output, worst.limit)
     return Diagnosis(work, errors, bad_step, peaks)

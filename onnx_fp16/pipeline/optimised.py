@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from onnx_fp16.errors import warn
 from onnx_fp16.graph import edit
 from onnx_fp16.graph.fusion import Fused, fuse
 from onnx_fp16.graph.optimise import run_passes
@@ -48,6 +49,10 @@ def optimise(workspace: Workspace, source: Source, judge: Judge | None, without:
         has_cuda = judge is not None and judge.backend.method == "cuda"
         fused = fuse(context, fusions, has_cuda) if fusions else Fused()
     notes += [f"The fusion {kind} was left out: {why}." for kind, why in fused.left_out.items()]
+    if config.fp16 and judge is None:
+        for fusion in fusions:
+            if fusion.narrows and fusion.kind in fused.counts:
+                warn(f"{fusion.kind} was fused without verification, and {fusion.narrows}. Verify, or use --level 1.")
 
     with workspace.stage("plan"):
         planner = Planner(context.model, config, original.selection, target)

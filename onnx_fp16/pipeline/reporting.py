@@ -106,12 +106,14 @@ def _unverified(
 
 def _with_verdict(report: Report, verdict: Verdict, diagnosis: Diagnosis) -> Report:
     backend, evidence, bad_step = verdict.backend, verdict.evidence, diagnosis.first_bad_step
-    notes = list(verdict.outcome.notes)
+    notes = list(evidence.notes)
     if backend.method == "webgpu":
         notes.append(_WEBGPU_NOTE)
     if evidence.probes:
         names = dict.fromkeys(probe.name for probe in evidence.probes)
         notes.append(f"Outputs also had to be finite on {' and '.join(names)}.")
+    for line in verdict.warnings:
+        warn(line)
     failures = verdict.failures(bad_step)
     return replace(
         report,
@@ -121,6 +123,8 @@ def _with_verdict(report: Report, verdict: Verdict, diagnosis: Diagnosis) -> Rep
         sample_count=len(evidence.samples),
         error=verdict.error,
         outputs=verdict.outputs,
+        excused=verdict.excused,
+        stepwise=verdict.outcome.stepwise,
         failures=failures,
         first_bad_node=walk.label(bad_step.node) if bad_step else None,
         runtime={"version": backend.version, "device": backend.device},

@@ -49,9 +49,8 @@ def apply_plan(model: ModelProto, plan: Plan, target: Target, scratch: Scratch) 
 
 def saturate(facts: Facts, plan: Plan, scratch: Scratch) -> None:
     """Replace the plan's mask constants by their stand-ins."""
-    flow = facts.flow
     for name, stand_in in plan.saturated.items():
-        tensor = flow.stored[name].tensor if name in flow.stored else walk.attribute(flow.producer[name].node, "value")
+        tensor = facts.constants[name]
         was_reference, values = tensors.is_reference(tensor), tensors.to_array(tensor)
         beyond = np.isfinite(values) & (np.abs(values) > facts.half.largest)
         tensors.assign(tensor, np.where(beyond, np.copysign(np.float32(stand_in), values), values))

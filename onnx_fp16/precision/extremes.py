@@ -1,7 +1,7 @@
-"""Follows constants that are beyond fp16's range to where they stop mattering.
+"""Follows constants that are beyond the half type's range to where they stop mattering.
 
-If all such a constant does is to knock positions out of a Softmax or a maximum, it is a mask, and a
-smaller one does the same. That is known from the graph, since unpadded samples never show it.
+If such a constant is a mask, a smaller one stands in for it; `masks.py` decides that. Otherwise all that it reaches
+stays in fp32.
 """
 
 from __future__ import annotations
@@ -9,17 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnx_fp16.graph.flow import Step
-from onnx_fp16.graph.operators import COMPARISONS, MOVES, SIZES, ops
+from onnx_fp16.graph.operators import SIZES
+from onnx_fp16.precision import masks
 from onnx_fp16.precision.facts import Facts
-
-STAND_IN = 30000.0
-"""Two such masks and their scores still add up to a finite number."""
-
-_CARRIERS = MOVES | ops("Add Sub Sum Neg Min Max Mul Div Clip ReduceMax ReduceMin MaxPool GlobalMaxPool")
-_ABSORBERS = COMPARISONS | ops(
-    """Softmax Exp Sigmoid Tanh ArgMax ArgMin ReduceLogSumExp IsInf IsNaN Attention
-    ms.Attention ms.MultiHeadAttention ms.GroupQueryAttention ms.BiasSoftmax"""
-)
 
 
 @dataclass(frozen=True)
@@ -28,11 +20,11 @@ class Extreme:
 
     sources: list[str]
     peak: float
-    """0 if they are all infinite, which fp16 can hold."""
+    """0 if they are all infinite, which the half type can hold."""
     steps: list[Step]
     values: frozenset[str]
     stand_in: float | None
-    """The magnitude that serves as well, if this is a mask."""
+    """The magnitude that serves as well, if there is one."""
 
 
 def find_extremes(facts: Facts) -> list[Extreme]:
@@ -42,52 +34,36 @@ def find_extremes(facts: Facts) -> list[Extreme]:
         for name, stats in facts.stats.items()
         if (stats.peak > facts.half.largest or stats.has_infinity) and name not in flow.inputs
     ]
-    carriers = flow.downstream(sources, lambda step, value: _carries(facts, step, value))
-    values = {*sources, *(port.value for step in carriers for port in step.writes)}
+    if not sources:
+        return []
+    values = {*sources, *(port.value for step in masks.carriers(facts, sources) for port in step.writes)}
 
     def links(step: Step) -> list[str]:
         return [name for name in (*step.inputs, *step.outputs) if name in values]
 
-    touched = [step for step in flow.steps if step.op not in SIZES and links(step)] if values else []
+    touched = [step for step in flow.steps if step.op not in SIZES and links(step)]
+    smaller_masks = masks.reach_of_masks_that_fit(facts)
     found = []
     for steps in flow.regions(touched, links):
         reached = frozenset(name for step in steps for name in links(step))
         own = sorted(name for name in reached if name in facts.stats)
         peak = max((facts.stats[name].peak for name in own if facts.is_too_big(name)), default=0.0)
-        found.append(Extreme(own, peak, steps, reached, _stand_in(facts, own, steps, reached)))
+        if _are_far_bounds(facts, steps, reached):
+            stand_in: float | None = facts.half.largest
+        else:
+            taken = max(smaller_masks.get(name, 0.0) for name in reached)
+            stand_in = masks.stand_in(facts, own, steps, reached, taken)
+        found.append(Extreme(own, peak, steps, reached, stand_in))
     return found
 
 
-def _carries(facts: Facts, step: Step, value: str) -> bool:
-    if step.op == "Cast":
-        return bool(step.writes)
-    if step.op not in _CARRIERS or value not in step.data:
-        return False
-    if step.op in ("Clip", "Div"):
-        return value == step.inputs[0]
-    # Times an activation it is a real weight, and the product may be of any size.
-    return step.op != "Mul" or all(name == value or name not in facts.activations for name in step.inputs)
-
-
-def _stand_in(facts: Facts, sources: list[str], steps: list[Step], values: frozenset[str]) -> float | None:
-    if all(step.op == "Clip" and step.inputs[0] not in values for step in steps):
-        limits = [
-            (facts.flow.scalar(name), at) for step in steps for at, name in enumerate(step.inputs) if name in values
-        ]
-        if all(limit is not None and (limit > 0) == (at == 2) for limit, at in limits):
-            return facts.half.largest  # A bound that no fp16 value can reach.
-    if any(facts.stats[name].ordinary_peak > facts.half.largest for name in sources):
-        return None
-    if not values.isdisjoint(facts.flow.outputs):
-        return None
+def _are_far_bounds(facts: Facts, steps: list[Step], values: frozenset[str]) -> bool:
+    """Whether the constants are only limits of a Clip that no value of the half type can reach."""
     for step in steps:
-        carried = all(port.value in values for port in step.writes) and bool(step.writes)
-        if not carried and not _absorbs(facts, step, values):
-            return None
-    return STAND_IN
-
-
-def _absorbs(facts: Facts, step: Step, values: frozenset[str]) -> bool:
-    if step.op == "Cast":
-        return facts.flow.types.get(step.key) == "tensor(bool)"
-    return step.op in _ABSORBERS or (step.op == "Clip" and step.inputs[0] not in values)
+        if step.op != "Clip" or step.inputs[0] in values:
+            return False
+        for at, name in enumerate(step.inputs):
+            limit = facts.flow.scalar(name)
+            if name in values and (limit is None or (limit > 0) != (at == 2)):
+                return False
+    return True

@@ -26,13 +26,18 @@ class Facts:
         return find_flexible(self.flow, self.target)
 
     @cached_property
-    def stats(self) -> dict[str, Stats]:
-        """Of each stored fp32 tensor, and of what each ConstantOfShape fills with."""
+    def constants(self) -> dict[str, TensorProto]:
+        """Each stored fp32 tensor, and what each ConstantOfShape fills with."""
         held = {name: stored.tensor for name, stored in self.flow.stored.items()}
         for step in self.flow.steps:
             if step.op == "ConstantOfShape" and (fill := walk.attribute(step.node, "value")) is not None:
                 held[step.key] = fill
-        floats = {name: tensor for name, tensor in held.items() if tensor.data_type == TensorProto.FLOAT}
+        return {name: tensor for name, tensor in held.items() if tensor.data_type == TensorProto.FLOAT}
+
+    @cached_property
+    def stats(self) -> dict[str, Stats]:
+        """Of each of the `constants`."""
+        floats = self.constants
         on_disk = {name: tensor for name, tensor in floats.items() if tensors.is_reference(tensor)}
         found: dict[str, Stats] = {}
         with tensors.side_by_side(measure, on_disk.values()) as measured:
@@ -70,6 +75,10 @@ class Facts:
     def is_layer(self, step: Step) -> bool:
         """Whether the step applies learned weights."""
         return (step.op in MATRIX or step.op in LOOKUPS) and not self.weights.isdisjoint(step.data)
+
+    def is_plain_arithmetic(self, step: Step) -> bool:
+        """Whether the step computes floats from inputs, sizes and constants, before any learned weight comes in."""
+        return bool(step.writes) and step.op not in MATRIX and step.key not in self.activations
 
     @cached_property
     def activations(self) -> set[str]:

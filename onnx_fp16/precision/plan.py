@@ -55,3 +55,5 @@ class Plan:
     half_io: frozenset[str]
     half_copies: bool
     """Whether a copy that is made of a weight may be stored in fp16."""
+    split: frozenset[str] = frozenset()
+    """The tensors that need all their digits, but may not be stored in fp32. Each is stored as a sum of parts."""

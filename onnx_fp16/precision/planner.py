@@ -11,7 +11,7 @@ from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
-from onnx_fp16.graph.operators import LOOKUPS
+from onnx_fp16.graph.operators import COMPARISONS, LOOKUPS, ops
 from onnx_fp16.graph.selection import Selection
 from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.precision import mixed
@@ -21,10 +21,12 @@ from onnx_fp16.precision.io_types import half_io
 from onnx_fp16.precision.plan import Findings, Keep, Plan
 from onnx_fp16.precision.regions import join_regions
 from onnx_fp16.precision.rules import apply_rules
-from onnx_fp16.precision.weights import half_tensors, is_strict
+from onnx_fp16.precision.weights import half_tensors, is_strict, splittable
 from onnx_fp16.targets import Target
 
 OFF = Keep("fp16 is off", "fp16 is off")
+
+_ON_ONE_SCALE = COMPARISONS | ops("Add Sub Div Mod Min Max Clip")
 
 
 class Planner:
@@ -46,12 +48,16 @@ class Planner:
         return find_extremes(self.facts)
 
     @cached_property
+    def _by_rule(self) -> dict[str, Keep]:
+        kept = apply_rules(self.facts) | self._reached_by_large_constants() | self._lookups_in_fp32_tables()
+        return self._unless_allowed(kept)
+
+    @cached_property
     def static(self) -> dict[str, Keep]:
         """The steps that stay in fp32 whatever is measured."""
         if not self.config.fp16:
             return {step.key: OFF for step in self.steps}
-        by_rule = apply_rules(self.facts) | self._reached_by_large_constants() | self._lookups_in_fp32_tables()
-        kept = self._unless_allowed(by_rule)
+        kept = dict(self._by_rule)
         for step in self.steps:
             if entry := self.selection.blocked.get(walk.key(step.node)):
                 kept[step.key] = Keep("blocked", entry, exact=True)
@@ -71,12 +77,22 @@ class Planner:
             kept |= join_regions(self.facts, kept, rescaled, self.allowed, self.half_io)
         saturated = self._saturated(kept)
         stored = half_tensors(self.facts, self.config, kept, saturated, self.half_io, self.selection.blocked)
+        split = frozenset(self._needed_exactly(kept) - saturated.keys() if is_strict(self.config) else ())
+        stored = {name: shift for name, shift in stored.items() if name not in split}
         # Reading rows of a half-precision table and widening those gives the same, and never widens the table.
         for step in self.steps:
             if step.key in kept and stored.get(self._table(step)) == 0:
                 del kept[step.key]
         half_copies = self.config.weights_precision != "float32"
-        return Plan(kept, rescaled, stored, saturated, self.half_io, half_copies)
+        return Plan(kept, rescaled, stored, saturated, self.half_io, half_copies, split)
+
+    def _needed_exactly(self, kept: Mapping[str, Keep]) -> set[str]:
+        """The tensors that strict weights must not round. The rules name them even if all compute is in fp32."""
+        keys = {key for found in (self._by_rule, kept) for key, keep in found.items() if keep.exact}
+        readers = [
+            step for step in self.steps if step.key in keys and walk.key(step.node) not in self.selection.blocked
+        ]
+        return splittable(self.facts, readers)
 
     def _unless_allowed(self, kept: Mapping[str, Keep]) -> dict[str, Keep]:
         return {key: keep for key, keep in kept.items() if key not in self.allowed}
@@ -95,6 +111,12 @@ class Planner:
             if extreme.peak and extreme.stand_in is None:
                 reason = f"a constant of {extreme.peak:.1e} reaches it; {facts.half.overflow_text}"
                 kept |= {step.key: Keep("weight too large", reason, exact=True) for step in extreme.steps}
+                # What is compared with such a constant, or has it taken off, may be as large: a timestamp, for one.
+                reason = f"its result meets a constant of {extreme.peak:.1e}; {facts.half.overflow_text}"
+                met = [name for step in extreme.steps if step.op in _ON_ONE_SCALE for name in step.inputs]
+                for step in self.flow.upstream(met, facts.is_plain_arithmetic):
+                    if step in facts.flexible:
+                        kept.setdefault(step.key, Keep("weight too large", reason, exact=True))
         for name in filter(facts.is_too_big, self.flow.inputs):
             reason = f"the default of {name!r} reaches {facts.stats[name].peak:.1e}; {facts.half.overflow_text}"
             kept |= {step.key: Keep("weight too large", reason) for step in self.flow.readers.get(name, ())}

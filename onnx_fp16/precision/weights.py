@@ -13,6 +13,8 @@ from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Keep
 from onnx_fp16.storage.stats import MASK_MAGNITUDE
 
+_LARGEST_SPLIT_MATRIX = 2**16  # Elements.
+
 
 def is_strict(config: OptimizationConfig) -> bool:
     """Whether every weight must be stored in the half type."""
@@ -59,6 +61,20 @@ def half_tensors(
     for name in flow.stored:
         if flow.types.get(name) == FLOAT and (shift := shift_of(name)) is not None:
             found[name] = shift
+    return found
+
+
+def splittable(facts: Facts, readers: Collection[Step]) -> set[str]:
+    """The tensors of these steps that may be stored in parts. Parts take more room than fp32, so no big layer's may."""
+    flow, found = facts.flow, set()
+    for step in readers:
+        for port in step.reads:
+            stored = flow.stored.get(port.value)
+            if not stored or not stored.is_fixed or stored.size <= 1 or port.value in flow.outputs:
+                continue
+            is_affordable = port.value not in facts.weights or stored.size <= _LARGEST_SPLIT_MATRIX
+            if is_affordable and not _is_defined_as_fp32(facts, step, port):
+                found.add(port.value)
     return found
 
 

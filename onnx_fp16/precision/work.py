@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import MATRIX
-from onnx_fp16.graph.shapes import infer_shapes
+from onnx_fp16.graph.shapes import likely_shapes
 from onnx_fp16.targets import HalfType
 
 _NOMINAL_AXIS = 128
@@ -55,9 +55,18 @@ def multiply_adds(step: Step, extents: Mapping[str, Extent]) -> float:
     return math.sqrt(first.size * second.size * result.size)  # Exact for two matrices.
 
 
-def estimate_work(flow: Flow, half: HalfType) -> dict[str, float]:
-    """Work by step without running the model: a batch of one, and other dynamic axes at 128."""
-    shapes = infer_shapes(flow.model, lambda axis, _: _NOMINAL_AXIS if axis else 1)
+def estimate_work(
+    flow: Flow, half: HalfType, input_shapes: Mapping[str, Sequence[int]] | None = None
+) -> dict[str, float]:
+    """Work by step without running the model. By default for a batch of one, with other dynamic axes at 128."""
+    given = input_shapes or {}
+
+    def size_of_axis(name: str, axis: int) -> int:
+        if axis < len(given.get(name, ())):
+            return given[name][axis]
+        return _NOMINAL_AXIS if axis else 1
+
+    shapes = likely_shapes(flow.model, size_of_axis)
     work = {}
     for step in matrix_steps(flow, half):
         extents = {}

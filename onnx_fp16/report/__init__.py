@@ -1,5 +1,5 @@
 """The result of a run as data. The modules beside this one give it a form."""
 
-from onnx_fp16.report.data import FolderReport, KeptNode, Layer, OutputError, Report, RescaledNode
+from onnx_fp16.report.data import Excuse, FolderReport, KeptNode, Layer, OutputError, Report, RescaledNode, Stepwise
 
-__all__ = ["FolderReport", "KeptNode", "Layer", "OutputError", "Report", "RescaledNode"]
+__all__ = ["Excuse", "FolderReport", "KeptNode", "Layer", "OutputError", "Report", "RescaledNode", "Stepwise"]

@@ -25,6 +25,33 @@ class OutputError:
 
 
 @dataclass(frozen=True)
+class Excuse:
+    """Something that the comparison left out, over all samples."""
+
+    kind: str
+    where: str
+    """The output, or the node that selects."""
+    count: int
+    total: int
+    """Of the output's elements, or for near ties, of the choices."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Stepwise:
+    """A run of many steps, in which each model was fed its own state."""
+
+    steps: int
+    states: dict[str, str]
+    """For each input, the output that was fed back to it."""
+    error: float
+    top1_agreement: float | None = None
+    """For a decoder that was fed the fp32 model's tokens: how often it would have chosen the same."""
+    kl_divergence: float | None = None
+    """For the same: the mean over the tokens, in nats."""
+
+
+@dataclass(frozen=True)
 class KeptNode:
     """A node that computes in fp32."""
 
@@ -72,6 +99,8 @@ class Report:
     error: float | None = None
     tolerance: float
     outputs: dict[str, OutputError] = field(default_factory=dict)
+    excused: list[Excuse] = field(default_factory=list)
+    stepwise: list[Stepwise] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     first_bad_node: str | None = None
     fp16_weight_share: float

@@ -6,9 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from onnx_fp16.report.data import FolderReport, KeptNode, Report
+from onnx_fp16.report.data import Excuse, FolderReport, KeptNode, Report, Stepwise
 
 _OUTPUTS, _GROUPS, _LABEL = 4, 6, 13
+_A_LITTLE = 0.01  # A smaller share of excused values is only in the full report.
 _METHODS = {
     "simulated": "in simulated fp16 on the CPU",
     "cuda": "on the CUDA provider",
@@ -47,6 +48,16 @@ def headline(report: Report) -> str:
     )
 
 
+def stepwise_text(run: Stepwise) -> str:
+    error = f"error {figure_text(run.error)}"
+    if run.top1_agreement is not None:
+        agreement, divergence = share_text(run.top1_agreement), figure_text(run.kl_divergence)
+        return f"{run.steps} decoded tokens: {error}, top-1 agreement {agreement}, KL divergence {divergence}"
+    (given, returned), *others = run.states.items()
+    more = f" and {len(others)} more" if others else ""
+    return f"{run.steps:,} steps with {returned} fed back to {given}{more}: {error}"
+
+
 def summary(report: Report | FolderReport) -> str:
     if isinstance(report, FolderReport):
         return "\n\n".join(f"{printable(name)}\n{summary(graph)}" for name, graph in report.graphs.items())
@@ -66,6 +77,8 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
     weights, work = share_text(report.fp16_weight_share), share_text(report.fp16_flop_share)
     yield "In fp16", [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"]
     yield "Error", _errors(report)
+    yield "Step by step", [stepwise_text(run) for run in report.stepwise]
+    yield "Excused", _excused(report.excused)
     yield "Kept in fp32", _kept(report.kept_fp32)
     if report.rescaled:
         yield "Rescaled", [f"{len(report.rescaled)} products, by powers of two, to stay in fp16"]
@@ -92,6 +105,19 @@ def _errors(report: Report) -> list[str]:
         lines.append(f"{name}: {figure_text(found.relative_l2)} ({limit}){'' if found.passed else ' FAILED'}")
     if rest := ranked[_OUTPUTS:]:
         lines.append(f"{len(rest)} more outputs, at most {figure_text(max(found.relative_l2 for _, found in rest))}")
+    return lines
+
+
+def _excused(excused: list[Excuse]) -> list[str]:
+    """A line for each kind that makes up more than a little of some output, with its largest share."""
+    by_kind: dict[str, list[Excuse]] = {}
+    for each in sorted(excused, key=lambda each: -each.count / each.total):
+        if each.count > _A_LITTLE * each.total:
+            by_kind.setdefault(each.kind, []).append(each)
+    lines = []
+    for first, *others in by_kind.values():
+        more = f", and in {len(others)} more" if others else ""
+        lines.append(f"{first.kind}: {first.count:,} of {first.total:,} in {first.where}{more}; {first.reason}")
     return lines
 
 

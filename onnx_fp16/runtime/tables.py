@@ -98,7 +98,10 @@ class SparseTables:
 
 
 def in_first_rows(model: ModelProto, feed: Feed) -> Feed:
-    """The feed with its ids into huge tables kept low, for a run that need only show that a file runs."""
+    """The feed with its ids into huge tables kept low, for a run that need only show that a file runs.
+
+    A model that computes with its ids may refuse such a feed.
+    """
     index_values = [name for names in _foreseeable_lookups(model).values() for name in names]
     if not index_values:
         return feed
@@ -108,7 +111,7 @@ def in_first_rows(model: ModelProto, feed: Feed) -> Feed:
     lowered = dict(feed)
     for name in sources.intersection(feed):
         if np.asarray(feed[name]).dtype in (np.int32, np.int64):
-            lowered[name] = np.asarray(feed[name] % _FEW_ROWS)
+            lowered[name] = np.asarray(np.fmod(feed[name], _FEW_ROWS))  # An id of -1 is the last row.
     return lowered
 
 

@@ -52,7 +52,7 @@ def whole_feed(graph: GraphFile, batch: Feed) -> Feed:
     """A preprocessor's batch as the feed of one graph, with an empty cache if it is a decoder. Runs nothing."""
     values = _with_defaults(batch)
     if decoders.is_decoder(graph) and "input_ids" in values:
-        values = decoders.decoder_of(graph).first_feed(values["input_ids"], values["attention_mask"]) | values
+        values = decoders.prompter_of(graph).first_feed(values["input_ids"], values["attention_mask"]) | values
     return graph.feed(values)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.graph_file import GraphFile
-from onnx_fp16.samples.scenario import PAST, PRESENT, Decoder
+from onnx_fp16.samples.scenario import PAST, PRESENT, Prompter
 
 _GENERATED_TOKENS = 8
 
@@ -40,28 +40,28 @@ def needs_filled_cache(graph: GraphFile) -> bool:
     return "with_past" in graph.path.stem
 
 
-def decoder_of(graph: GraphFile, context: Feed | None = None) -> Decoder:
+def prompter_of(graph: GraphFile, context: Feed | None = None) -> Prompter:
     cache_shapes = {name: graph.shape(name) for name in graph.inputs if name.startswith(PAST)}
-    return Decoder(graph.run, cache_shapes, context or {})
+    return Prompter(graph.run, cache_shapes, context or {})
 
 
 def continue_prompt(graph: GraphFile, prompt: Feed) -> DecoderFeeds:
     """The prompt, and its last token alone on the cache of the others."""
     ids = prompt["input_ids"]
-    return _feeds(decoder_of(graph), ids, prompt.get("attention_mask", np.ones_like(ids)))
+    return _feeds(prompter_of(graph), ids, prompt.get("attention_mask", np.ones_like(ids)))
 
 
 def answer(encoder: GraphFile, graph: GraphFile, batch: Feed, start_token: int) -> DecoderFeeds:
     """The start of the model's own answer to `batch`."""
     hidden = encoder.run(batch)["last_hidden_state"]
     mask = batch.get("attention_mask", np.ones(hidden.shape[:2], np.int64))
-    decoder = decoder_of(graph, {"encoder_hidden_states": hidden, "encoder_attention_mask": mask})
+    prompter = prompter_of(graph, {"encoder_hidden_states": hidden, "encoder_attention_mask": mask})
     start = np.full((len(hidden), 1), start_token, np.int64)
-    ids = decoder.generate(start, _GENERATED_TOKENS)
-    feeds = _feeds(decoder, ids, np.ones_like(ids))
-    return DecoderFeeds([decoder.first_feed(start, np.ones_like(start)), *feeds.first], feeds.later)
+    ids = prompter.generate(start, _GENERATED_TOKENS)
+    feeds = _feeds(prompter, ids, np.ones_like(ids))
+    return DecoderFeeds([prompter.first_feed(start, np.ones_like(start)), *feeds.first], feeds.later)
 
 
-def _feeds(decoder: Decoder, ids: np.ndarray, mask: np.ndarray) -> DecoderFeeds:
-    later = [decoder.last_token_feed(ids, mask)] if ids.shape[1] > 1 else []
-    return DecoderFeeds([decoder.first_feed(ids, mask)], later)
+def _feeds(prompter: Prompter, ids: np.ndarray, mask: np.ndarray) -> DecoderFeeds:
+    later = [prompter.last_token_feed(ids, mask)] if ids.shape[1] > 1 else []
+    return DecoderFeeds([prompter.first_feed(ids, mask)], later)

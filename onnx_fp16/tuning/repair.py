@@ -29,7 +29,8 @@ from onnx_fp16.precision.planner import Planner
 from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.tuning.pieces import Piece, total_cost
 from onnx_fp16.tuning.trials import ApplyPlan, OutOfRuns, Trials
-from onnx_fp16.verification.judge import Judge, Outcome
+from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.outcome import Outcome
 from onnx_fp16.verification.verdict import AIM
 
 _FORECAST = 0.7  # The score that the pieces left in the half type may be expected to give on other inputs.

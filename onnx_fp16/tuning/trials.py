@@ -12,7 +12,8 @@ from onnx_fp16.precision.planner import Planner
 from onnx_fp16.progress import advance
 from onnx_fp16.tuning.pieces import Piece, Unit, find_units
 from onnx_fp16.verification.evidence import Sample
-from onnx_fp16.verification.judge import Judge, Outcome
+from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.outcome import Outcome
 from onnx_fp16.verification.workload import measure_work
 
 ApplyPlan = Callable[[Plan], ModelProto]
@@ -29,13 +30,15 @@ class Trials:
         self.units = find_units(planner, planner.plan(findings), measure_work(judge, planner.flow))
         self.budget, self.runs = planner.config.repair_runs, 0
         if first.fault:
-            self._all_samples = self._worst_and_best = [*judge.evidence.samples, *judge.evidence.probes]
+            self._all_samples = self._worst_and_best = judge.evidence.everything
             return
         scores = first.scores()
-        # Probes are long, and fp32 does not spoil one that was finite. The final check runs them all.
-        self._all_samples = [sample for sample, score in scores.items() if score > 1 or not sample.is_probe]
-        with_error = [sample for sample, score in scores.items() if score > 0]
+        # Rollouts and probes are long, and more fp32 does not spoil one that passed. The final check runs them all.
+        self._all_samples = [sample for sample, score in scores.items() if score > 1 or not sample.is_derived]
+        with_error = [sample for sample in self._all_samples if scores[sample] > 0]
         self._worst_and_best = list(dict.fromkeys(with_error[:1] + with_error[-1:]))
+        if first.pooled_score > max(scores.values()):  # A gate may need all the rows to see the damage.
+            self._worst_and_best = self._all_samples
 
     @property
     def runs_left(self) -> int:
@@ -51,7 +54,8 @@ class Trials:
         with_rounded_weights = [Piece(tuple(units), 0.0)] if weights_only else []
         plan = self.planner.plan(self.keeping([others], with_rounded_weights), join=False)
         outcome = self._run(plan, self._worst_and_best)
-        return Piece(tuple(units), outcome.score, min(outcome.scores().values(), default=outcome.score))
+        best = max(min(outcome.scores().values(), default=outcome.score), outcome.pooled_score)
+        return Piece(tuple(units), outcome.score, best)
 
     def score(self, findings: Findings, give_up_above: float = math.inf) -> float:
         """On every sample."""

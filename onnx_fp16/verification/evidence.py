@@ -1,9 +1,15 @@
-"""The samples and probes of a run, each with what the fp32 model gives for it."""
+"""What candidates are judged on: samples, rollouts and probes, each with what the fp32 model gives for it.
+
+All that a verdict may excuse, and every scale that it measures by, is settled here, before any candidate exists.
+"""
 
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,31 +27,54 @@ from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.targets import Target
-from onnx_fp16.verification.compare.padding import Padding
+from onnx_fp16.verification.compare.profile import Profile, Reference, profile_of
+from onnx_fp16.verification.padding import Counted, Padding
+from onnx_fp16.verification.stepwise import find_rollouts
 
 
-@dataclass(frozen=True)
+class Demand(Enum):
+    """What a candidate must do on a sample to pass."""
+
+    CLOSE = auto()
+    FINITE = auto()
+    """A larger error than the tolerance only causes a warning."""
+    NOTHING = auto()
+    """Even a NaN only causes a warning."""
+
+
+@dataclass(frozen=True, eq=False)
 class Sample:
     name: str
     feed: OnDisk
     expected: OnDisk
-    """The reference's outputs. For a probe, only those that are not finite throughout."""
-    is_probe: bool = False
+    profiles: Mapping[str, Profile]
+    """By output. The samples proper share theirs."""
+    counted: Counted = field(default_factory=dict)
     scenario: Scenario = ONCE
+    demand: Demand = Demand.CLOSE
+    is_derived: bool = False
+    """Whether it is a rollout or a probe, which is judged alone, and not one of the samples that the verdict names."""
 
 
 @dataclass(frozen=True)
 class Evidence:
     samples: list[Sample]
+    rollouts: list[Sample]
+    """Runs of many steps, for a model whose outputs come back as inputs."""
     probes: list[Sample]
     origin: str
-    """`given` or `synthetic`."""
+    """Of the samples: `given` or `synthetic`."""
     tolerances: dict[str, OutputTolerance]
     """The setting for each output."""
     limits: dict[str, float]
     """The number that each output's error is held to. An output that is ignored has none."""
     slowest: float
     """Seconds that the reference took on one feed, at most."""
+    notes: list[str]
+
+    @property
+    def everything(self) -> list[Sample]:
+        return [*self.samples, *self.rollouts, *self.probes]
 
 
 def gather(
@@ -55,62 +84,128 @@ def gather(
     backend: Backend,
     target: Target,
     scratch: Scratch,
-    probe: bool,
+    with_probes: bool,
 ) -> Evidence:
-    """Run the reference. With `probe`, token inputs get probes beside the user's samples too."""
+    """Run the reference. Synthetic samples always get probes, and the user's own do `with_probes`."""
     tolerances = _tolerances(reference, config)
-    padding, slowest = Padding(reference.model), 0.0
-    given = (
-        [(name, OnDisk(feed, scratch)) for name, feed in read_samples(source, reference.model)]
-        if source is not None
-        else []
-    )
-    synthesiser = Synthesiser(reference, config.shapes)
-
-    def run(feed: Feed) -> Outputs:
-        nonlocal slowest
-        advance("run the fp32 model", len(samples), len(given) or None)
-        start = time.perf_counter()
-        outputs = runner.run(feed)
-        slowest = max(slowest, time.perf_counter() - start)
-        return outputs
-
-    def run_without_nan(feed: Feed) -> Outputs:
-        outputs = run(feed)
-        for name, value in outputs.items():
-            counted = padding.counted(name, value, feed)
-            for array in arrays(value) if tolerances[name] != "ignore" else ():
-                if array.dtype.kind == "f" and (np.isnan(array) & (True if counted is None else counted)).any():
-                    raise RunError(
-                        f"the reference output {name!r} already holds NaN, so there is nothing to compare with"
-                    )
-        return outputs
-
-    samples: list[Sample] = []
-    with _open_reference(reference, backend, target, scratch) as runner:
-        for name, feed in given:
-            try:
-                samples.append(Sample(name, feed, OnDisk(run_without_nan(feed.load()), scratch)))
-            except RunError as error:
-                raise InputError(f"{name}: the fp32 model fails on it: {error}.") from None
-        if not given:
-            for values, outputs in synthesiser.samples(run_without_nan):
-                samples.append(
-                    Sample(f"synthetic sample {len(samples) + 1}", OnDisk(values, scratch), OnDisk(outputs, scratch))
-                )
-            if synthesiser.has_noise_for_signals:
-                warn("Synthetic noise understates the error on real images and audio, by about 3×. Give --samples.")
-        found = synthesiser.probes(run, samples[0].feed.load()) if probe or not given else ()
-        probes = [
-            Sample(name, OnDisk(values, scratch), OnDisk(_not_finite(outputs), scratch), True)
-            for name, values, outputs in found
-        ]
     limits = {
         name: config.tolerance if callable(setting) else setting
         for name, setting in tolerances.items()
         if not isinstance(setting, str)
     }
-    return Evidence(samples, probes, "given" if given else "synthetic", tolerances, limits, slowest)
+    given = []
+    if source is not None:
+        given = [(name, OnDisk(feed, scratch)) for name, feed in read_samples(source, reference.model)]
+    synthesiser = Synthesiser(reference, config.shapes)
+
+    with _open_reference(reference, backend, target, scratch) as runner:
+        model = _Reference(runner, synthesiser, limits, scratch)
+        runs = model.run_given(given) if given else model.run_synthetic()
+        pairs = [(run.feed, run.outputs) for run in runs]
+        padding = Padding(synthesiser.inputs, model.run, pairs)
+        samples = model.as_samples(runs, padding)
+
+        advance("run the fp32 model step by step")
+        found, notes = find_rollouts(reference, target.half, synthesiser.inputs, model.run, pairs)
+        rollouts = []
+        for rollout in found:
+            demand = Demand.CLOSE if rollout.is_certain else Demand.NOTHING
+            rollouts.append(model.derived(rollout.name, rollout.feed, rollout.expected, demand, rollout.scenario))
+
+        probes = []
+        if with_probes or not given:
+            for name, feed, outputs in synthesiser.probes(model.run, samples[0].feed.load()):
+                probes.append(model.derived(name, feed, _not_finite(outputs), Demand.FINITE))
+    origin = "given" if given else "synthetic"
+    return Evidence(samples, rollouts, probes, origin, tolerances, limits, model.slowest, notes)
+
+
+class _Run(NamedTuple):
+    name: str
+    feed: OnDisk
+    outputs: OnDisk
+
+
+class _Reference:
+    """The fp32 model while the evidence is gathered."""
+
+    def __init__(self, runner: Runner, synthesiser: Synthesiser, limits: Mapping[str, float], scratch: Scratch) -> None:
+        self._runner, self._synthesiser, self._limits, self._scratch = runner, synthesiser, limits, scratch
+        self.slowest = 0.0
+
+    def run(self, feed: Feed) -> Outputs:
+        start = time.perf_counter()
+        outputs = self._runner.run(feed)
+        self.slowest = max(self.slowest, time.perf_counter() - start)
+        return outputs
+
+    def run_given(self, given: Sequence[tuple[str, OnDisk]]) -> list[_Run]:
+        runs: list[_Run] = []
+        for name, feed in given:
+            advance("run the fp32 model", len(runs), len(given))
+            try:
+                runs.append(_Run(name, feed, OnDisk(self.run(feed.load()), self._scratch)))
+            except RunError as error:
+                raise InputError(f"{name}: the fp32 model fails on it: {error}.") from None
+        return runs
+
+    def run_synthetic(self) -> list[_Run]:
+        def run_without_nan(feed: Feed) -> Outputs:
+            advance("run the fp32 model")
+            outputs = self.run(feed)
+            try:
+                self._refuse_nan(outputs, {})
+            except RunError:  # Unless it is only in the padding, other values may do better.
+                stored = (OnDisk(feed, self._scratch), OnDisk(outputs, self._scratch))
+                self._refuse_nan(outputs, Padding(self._synthesiser.inputs, self.run, [stored]).counted(feed, outputs))
+            return outputs
+
+        runs = []
+        for number, (feed, outputs) in enumerate(self._synthesiser.samples(run_without_nan), 1):
+            runs.append(_Run(f"synthetic sample {number}", OnDisk(feed, self._scratch), OnDisk(outputs, self._scratch)))
+        if self._synthesiser.has_noise_for_signals:
+            warn("Synthetic noise understates the error on real images and audio, by about 3×. Give --samples.")
+        return runs
+
+    def as_samples(self, runs: list[_Run], padding: Padding) -> list[Sample]:
+        profiles: dict[str, Profile] = {}
+        samples = []
+        for name, feed, expected in runs:
+            outputs = expected.load()
+            counted = padding.counted(feed.load(), outputs)
+            try:
+                self._refuse_nan(outputs, counted)
+            except RunError as error:
+                raise InputError(f"{name}: the fp32 model fails on it: {error}.") from None
+            samples.append(Sample(name, feed, expected, profiles, counted))
+        for output in runs[0].outputs.names:
+            profiles[output] = _pooled_profile(output, samples)
+        return samples
+
+    def derived(self, name: str, feed: Feed, outputs: Outputs, demand: Demand, scenario: Scenario = ONCE) -> Sample:
+        profiles: dict[str, Profile] = {}
+        stored = (OnDisk(values, self._scratch) for values in (feed, outputs))
+        sample = Sample(name, next(stored), next(stored), profiles, {}, scenario, demand, is_derived=True)
+        profiles.update({output: _pooled_profile(output, [sample]) for output in outputs})
+        return sample
+
+    def _refuse_nan(self, outputs: Outputs, counted: Counted) -> None:
+        for name in self._limits:
+            for array in arrays(outputs[name]):
+                if array.dtype.kind == "f" and (np.isnan(array) & counted.get(name, True)).any():
+                    raise RunError(
+                        f"the reference output {name!r} already holds NaN, so there is nothing to compare with"
+                    )
+
+
+def _pooled_profile(output: str, samples: Sequence[Sample]) -> Profile:
+    def references() -> Iterator[Reference]:
+        for sample in samples:
+            for array in arrays(sample.expected.load_one(output)):
+                if array.dtype.kind == "f":
+                    yield array, sample.counted.get(output)
+
+    return profile_of(references)
 
 
 def _not_finite(outputs: Outputs) -> Outputs:

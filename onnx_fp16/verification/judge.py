@@ -3,55 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 
-import numpy as np
 from onnx import ModelProto
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import RunError
-from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.executor import Executor
-from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
 from onnx_fp16.runtime.providers import Backend
+from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.simulation.noise import noise_seeds
 from onnx_fp16.simulation.runner import Instrument, Runner
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.targets import Target
-from onnx_fp16.verification.compare import ties
-from onnx_fp16.verification.compare.error import Difference, broken, difference, new_non_finite
-from onnx_fp16.verification.compare.padding import Padding
+from onnx_fp16.verification import selections
+from onnx_fp16.verification.compare.choices import Scale
 from onnx_fp16.verification.evidence import Evidence, Sample
-
-PADDING_NOTE = "Positions that the attention mask excludes were left out, and only had to be finite."
-TIES_NOTE = "Near ties changed a selection; rows were matched before they were compared."
-
-
-@dataclass
-class Outcome:
-    """What a candidate did on some samples."""
-
-    by_sample: dict[Sample, dict[str, Difference]] = field(default_factory=dict)
-    ratios: dict[tuple[Sample, str], float] = field(default_factory=dict)
-    """For each sample and judged output, the tolerance that it needs over the one that it has."""
-    fault: str | None = None
-    """Why the candidate could not be judged."""
-    notes: list[str] = field(default_factory=list)
-    cpu_nodes: list[str] | None = None
-
-    @property
-    def score(self) -> float:
-        """At most 1 if every output is within its tolerance."""
-        return math.inf if self.fault else max(self.ratios.values(), default=0.0)
-
-    def scores(self) -> dict[Sample, float]:
-        """By sample, the worst first."""
-        worst = dict.fromkeys(self.by_sample, 0.0)
-        for (sample, _), ratio in self.ratios.items():
-            worst[sample] = max(worst[sample], ratio)
-        return dict(sorted(worst.items(), key=lambda item: -item[1]))
+from onnx_fp16.verification.outcome import Outcome, Tally
 
 
 class Judge:
@@ -66,8 +39,8 @@ class Judge:
     ) -> None:
         self.reference, self.evidence, self.config = reference, evidence, config
         self.backend, self.target, self.scratch = backend, target, scratch
-        self._padding, self._seeds = Padding(reference.model), noise_seeds(reference.model)
-        self._selects = bool(ties.choosers(reference, target.half))
+        self._seeds = noise_seeds(reference.model)
+        self._selecting = selections.selecting_steps(reference, target.half)
         # A half-precision counter can stall, and its loop never end.
         time_limit = 60 + 200 * evidence.slowest if backend.method == "simulated" else 3600
         self.executor = replace(backend.for_candidates, time_limit=time_limit)
@@ -83,100 +56,69 @@ class Judge:
     def compare(
         self, candidate: ModelProto, samples: Sequence[Sample] | None = None, give_up_above: float = math.inf
     ) -> Outcome:
-        """By default on all samples and probes. Stops at the first that scores above `give_up_above`."""
-        chosen = [*self.evidence.samples, *self.evidence.probes] if samples is None else samples
-        outcome, doing = Outcome(), "load"
+        """By default on all the evidence. It may stop at the first sample that scores above `give_up_above`."""
+        chosen = self.evidence.everything if samples is None else samples
+        tally, doing = Tally(self.evidence, self.config.atol), "load"
         try:
             with self.open(candidate) as runner:
-                outcome.cpu_nodes = runner.cpu_nodes
                 for done, sample in enumerate(chosen):
                     if samples is None:
                         advance("verify", done, len(chosen))
-                    doing, feed = f"run on {sample.name}", sample.feed.load()
-                    outputs = sample.scenario.outputs(runner.run, feed)
-                    self._record(
-                        outcome, sample, self._differences(outcome, sample, feed, sample.expected.load(), outputs)
-                    )
-                    if not self._selects and outcome.score > give_up_above:
+                    doing = f"run on {sample.name}"
+                    tally.add(sample, sample.expected.load(), sample.scenario.play(runner.run, sample.feed.load()))
+                    if not self._selecting and tally.score_so_far > give_up_above:
                         break
         except RunError as error:
-            outcome.fault = f"The fp16 model does not {doing}: {error}."
-            return outcome
-        if self._selects:
-            self._excuse_ties(outcome, candidate)
+            return Outcome(fault=f"The fp16 model does not {doing}: {error}.")
+        outcome = tally.outcome(runner.cpu_nodes)
+        if self._selecting and any(check.score > 1 for check in outcome.checks):
+            with suppress(RunError):  # The choices do not even fit the reference, so the failure stands.
+                return self._with_rows_matched(candidate, chosen) or outcome
         return outcome
 
-    def _differences(
-        self, outcome: Outcome, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs
-    ) -> dict[str, Difference]:
-        if sample.is_probe:
-            return {
-                name: broken(cause)
-                for name in self.evidence.tolerances
-                for cause in _overflows(expected.get(name), actual[name])
-            }
+    def _with_rows_matched(self, candidate: ModelProto, samples: Sequence[Sample]) -> Outcome | None:
+        """The outcome with near ties in selections excused. None if the two models do not select alike."""
+        theirs = [
+            step.outputs[-1] for step in selections.counterparts(self._selecting, Flow(candidate), self.target.half)
+        ]
+        if not theirs:
+            return None
+        tally, pooled = Tally(self.evidence, self.config.atol), selections.nothing_excused()
+        force = partial(selections.take_choices_from_inputs, steps=self._selecting)
+        scales = self._selection_scales
+        with (
+            self.open(candidate, partial(selections.return_also, names=theirs)) as free,
+            self.open_for_measuring(self.reference.model, force) as forced,
+        ):
+            matcher = selections.Matcher(free.run, theirs, forced.run, self._selecting, self.config.tolerance)
+            for sample in samples:
+                excused = selections.nothing_excused() if sample.is_derived else pooled
+                is_probe = sample.is_derived and sample.scenario is ONCE  # Its scores may be of quite another size.
+                expected, actual = matcher.play(
+                    sample.scenario, sample.feed.load(), None if is_probe else scales, excused
+                )
+                tally.add(sample, {name: expected[name] for name in sample.expected.names}, actual)
+                if sample.is_derived:
+                    tally.add_selections(excused, self._outputs_after_selections, sample)
+        tally.add_selections(pooled, self._outputs_after_selections, None)
+        return tally.outcome(free.cpu_nodes)
+
+    @cached_property
+    def _selection_scales(self) -> dict[Step, Scale]:
+        """From the reference, on all the samples proper, whichever of them a candidate is run on."""
+        names = list(dict.fromkeys(filter(None, selections.operand_names(self._selecting))))
+        with self.open_for_measuring(self.reference.model, partial(selections.return_also, names=names)) as runner:
+            runs = [runner.run(sample.feed.load(), names) for sample in self.evidence.samples]
+        return selections.pooled_scales(self._selecting, runs)
+
+    @cached_property
+    def _outputs_after_selections(self) -> dict[Step, str]:
+        """For each selecting step, the output with the tightest tolerance that its choice reaches."""
         found = {}
-        for name, tolerance in self.evidence.tolerances.items():
-            counted = self._padding.counted(name, expected[name], feed)
-            if counted is not None and PADDING_NOTE not in outcome.notes:
-                outcome.notes.append(PADDING_NOTE)
-            found[name] = difference(expected[name], actual[name], self.config.atol, counted)
-            if callable(tolerance):
-                found[name] = _ask(tolerance, expected[name], actual[name], found[name])
+        for step in self._selecting:
+            later = self.reference.downstream([step.outputs[-1]], lambda *_: True)
+            reached = {step.outputs[-1], *(name for each in later for name in each.outputs)}
+            judged = [name for name, setting in self.evidence.tolerances.items() if isinstance(setting, float)]
+            if outputs := [name for name in judged if name in reached]:
+                found[step] = min(outputs, key=self.evidence.limits.__getitem__)
         return found
-
-    def _record(self, outcome: Outcome, sample: Sample, differences: dict[str, Difference]) -> None:
-        outcome.by_sample[sample] = differences
-        for name, found in differences.items():
-            if (limit := self.evidence.limits.get(name)) is not None:
-                outcome.ratios[sample, name] = found.needed / limit if limit else math.inf if found.needed else 0.0
-
-    def _excuse_ties(self, outcome: Outcome, candidate: ModelProto) -> None:
-        failed = list(dict.fromkeys(s for (s, _), ratio in outcome.ratios.items() if ratio > 1 and not s.is_probe))
-        choices = ties.pair_choices(self.reference, Flow(candidate), self.target.half) if failed else []
-        if not choices:
-            return
-        steps = [choice.candidate for choice in choices]
-        try:
-            with (
-                self.open(candidate, lambda model: ties.expose(model, steps)) as free,
-                self.open_for_measuring(self.reference.model, lambda model: ties.force(model, choices)) as forced,
-            ):
-                for sample in failed:
-                    feed = sample.feed.load()
-                    actual = free.run(feed)
-                    expected = forced.run(feed | ties.forced_feed(choices, actual))
-                    needed = max(ties.tolerance_needed(choice, expected, actual) for choice in choices)
-                    if 0 < needed <= self.config.tolerance:
-                        self._record(outcome, sample, self._differences(outcome, sample, feed, expected, actual))
-                        if TIES_NOTE not in outcome.notes:
-                            outcome.notes.append(TIES_NOTE)
-        except RunError:
-            return  # The choices do not even fit the reference, so the failure stands.
-
-
-def _overflows(expected: object, actual: object) -> Iterator[str]:
-    """Where a probe's output is not finite, and the reference's is."""
-    references = list(arrays(expected))
-    for at, array in enumerate(arrays(actual)):
-        known = at < len(references) and references[at].shape == array.shape
-        if array.dtype.kind == "f" and (cause := new_non_finite(references[at] if known else np.zeros(()), array)):
-            yield cause
-
-
-def _ask(function: Callable[..., object], expected: object, actual: object, found: Difference) -> Difference:
-    """The user's function returns whether the output passes, or an error to hold to the tolerance."""
-    if overflow := next(_overflows(expected, actual), None):
-        return broken(overflow)
-    answer = function(expected, actual)
-    if answer is None or isinstance(answer, bool | np.bool_):
-        return replace(
-            found, needed=0.0 if answer else math.inf, cause="its function in output_tolerances refuses it", shown=True
-        )
-    error = float(answer)  # type: ignore[arg-type]
-    return replace(
-        found,
-        needed=math.inf if math.isnan(error) else error,
-        cause=f"its function gives an error of {error:.2e}",
-        shown=True,
-    )

@@ -10,14 +10,17 @@ from onnx_fp16.errors import InputError, RunError
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow, Step
-from onnx_fp16.report import OutputError
+from onnx_fp16.report import Excuse, OutputError
 from onnx_fp16.runtime.feeds import declared_types, retyped
 from onnx_fp16.runtime.providers import Backend
 from onnx_fp16.runtime.tables import in_first_rows
 from onnx_fp16.storage.reader import Loaded
+from onnx_fp16.verification.compare import excuses
 from onnx_fp16.verification.compare.error import Difference
-from onnx_fp16.verification.evidence import Evidence, Sample
-from onnx_fp16.verification.judge import Judge, Outcome
+from onnx_fp16.verification.evidence import Evidence
+from onnx_fp16.verification.interface import interface_fault
+from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.outcome import Check, Outcome
 
 AIM = 0.5
 """The share of its tolerance that a model should use on the samples, since other inputs will be worse."""
@@ -36,9 +39,8 @@ def verify_file(judge: Judge, file: Loaded) -> Verdict:
     def unusable(fault: str) -> Verdict:
         return Verdict(judge.evidence, judge.backend, None, Outcome(fault=fault))
 
-    missing = judge.reference.outputs.difference(value.name for value in file.model.graph.output)
-    if missing:
-        return unusable(f"The fp16 model lacks the output {min(missing)!r}.")
+    if fault := interface_fault(judge.reference.model, file.model):
+        return unusable(fault)
     provider = judge.target.provider if judge.backend.method == judge.target.provider else "cpu"
     doing = "load"
     try:
@@ -46,7 +48,12 @@ def verify_file(judge: Judge, file: Loaded) -> Verdict:
         with replace(judge.executor, provider=provider, as_deployed=True).open(file.path) as session:
             doing = "run"
             feed = retyped(judge.evidence.samples[0].feed.load(), declared_types(model))
-            session.run(in_first_rows(model, feed))
+            try:
+                session.run(in_first_rows(model, feed))
+            except RunError:
+                if not session.is_alive:
+                    raise
+                session.run(feed)  # Only the sample itself is known to be valid.
     except (InputError, RunError) as error:
         cause = str(error).replace(str(file.path), file.path.name).rstrip(".")  # It may lie in a temporary folder.
         return unusable(f"The fp16 model does not {doing}: {cause}.")
@@ -81,14 +88,33 @@ class Verdict:
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
-        """The worst for each output, over the samples."""
-        if self.outcome.fault or not self.outcome.by_sample:
+        """The worst for each output, over the samples proper."""
+        if self.outcome.fault:
             return {}
-        by_sample = [self.outcome.by_sample[sample] for sample in self.outcome.scores()]
-        return {
-            name: reduce(Difference.worst, (each[name] for each in by_sample if name in each))
-            for name in self.evidence.tolerances
-        }
+        by_sample = [self.outcome.by_sample[sample] for sample in self.evidence.samples]
+        return {name: reduce(Difference.worst, (each[name] for each in by_sample)) for name in self.evidence.tolerances}
+
+    @property
+    def excused(self) -> list[Excuse]:
+        """All that was left out of the comparison on the samples proper."""
+        found = []
+        for name, difference in self.differences.items():
+            if name in self.evidence.limits:
+                for kind, count in difference.excused.items():
+                    found.append(excuses.excuse(kind, name, count, difference.elements))
+        return found + self.outcome.near_ties
+
+    @property
+    def warnings(self) -> list[str]:
+        """For each rollout that is only a guess, and on which the candidate drifts."""
+        worst: dict[str, Check] = {}
+        for check in self.outcome.exceeded(binding=False):
+            if check.sample in self.evidence.rollouts:
+                worst.setdefault(_place(check), check)
+        return [
+            f"Run step by step, the model drifts. After {place}, output {check.output!r} is wrong: {check.cause}."
+            for place, check in worst.items()
+        ]
 
     @property
     def outputs(self) -> dict[str, OutputError]:
@@ -107,17 +133,16 @@ class Verdict:
         if self.outcome.fault:
             return [*lines, self.outcome.fault]
 
-        failed = self._failed_outputs()
-        for name, sample in list(failed.items())[:_LISTED_OUTPUTS]:
-            cause, limit = self.outcome.by_sample[sample][name].cause, self.evidence.limits[name]
-            lines.append(f"Output {name!r} fails on {sample.name}: {cause} (tolerance {limit:.1e}).")
+        failed = self._failed_outputs
+        for name, check in list(failed.items())[:_LISTED_OUTPUTS]:
+            lines.append(f"Output {name!r} fails on {_place(check)}: {check.cause} (tolerance {check.limit:.1e}).")
         if len(failed) > _LISTED_OUTPUTS:
             lines.append(f"{len(failed) - _LISTED_OUTPUTS} more outputs fail.")
         if first_bad_step:
             node = first_bad_step.node
             lines.append(f"The first node that goes wrong is {walk.label(node)!r} ({node.op_type}).")
         if failed:
-            lines.append(_tolerance_advice(max(self.differences[name].needed for name in failed)))
+            lines.append(_tolerance_advice(max(check.needed for check in failed.values())))
         elif not any(found.shown for found in self._judged):
             lines.append(_NOTHING_SHOWN)
         return lines
@@ -126,19 +151,21 @@ class Verdict:
     def _judged(self) -> list[Difference]:
         return [found for name, found in self.differences.items() if name in self.evidence.limits]
 
-    def _failed_outputs(self) -> dict[str, Sample]:
-        """Each output that fails, with the sample that it fails worst on. The worst output comes first."""
-        failed: dict[str, Sample] = {}
-        for (sample, name), ratio in sorted(self.outcome.ratios.items(), key=lambda item: -item[1]):
-            if ratio > 1:
-                failed.setdefault(name, sample)
+    @cached_property
+    def _failed_outputs(self) -> dict[str, Check]:
+        """Each output that fails, with its worst check. The worst output comes first."""
+        failed: dict[str, Check] = {}
+        for check in self.outcome.exceeded(binding=True):
+            failed.setdefault(check.output, check)
         return failed
 
     def _output_error(self, name: str, found: Difference) -> OutputError:
         limit, setting = self.evidence.limits.get(name), self.evidence.tolerances[name]
-        passed = limit is None or found.needed <= limit
+        passed = name not in self._failed_outputs
         reason = None
-        if not passed or not math.isfinite(found.relative_l2):
+        if not passed:
+            reason = self._failed_outputs[name].cause
+        elif not math.isfinite(found.relative_l2):
             reason = found.cause
         elif limit is None:
             reason = "ignored"
@@ -146,6 +173,10 @@ class Verdict:
             reason = "its reference is empty or near zero"
         tolerance = setting if isinstance(setting, float) else None
         return OutputError(found.relative_l2, found.max_abs, found.cosine, tolerance, passed, reason)
+
+
+def _place(check: Check) -> str:
+    return check.sample.name if check.sample else "the samples taken together"
 
 
 def _tolerance_advice(needed: float) -> str:

@@ -109,8 +109,9 @@ def attention(masking, **values):
         ),
     ],
 )
-def test_a_mask_saturates_though_the_samples_are_unpadded(convert, source):
-    model, report = convert(source, {"x": X, "keep": np.ones((1, 4), np.float32)})
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_mask_saturates_though_the_samples_are_unpadded(convert, source, level):
+    model, report = convert(source, {"x": X, "keep": np.ones((1, 4), np.float32)}, optimization_level=level)
     assert (report.kept_fp32, report.fp32_weights) == ([], [])
     padded = {"x": X, "keep": np.float32([[1, 1, 0, 0]])}
     assert verify(source, model, OptimizationConfig(provider="simulated"), samples=padded).error < 2e-3

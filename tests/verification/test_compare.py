@@ -6,13 +6,20 @@ import numpy as np
 import pytest
 
 from onnx_fp16.verification.compare.error import difference
+from onnx_fp16.verification.compare.gates import Gates
+from onnx_fp16.verification.compare.profile import profile_of
 from tests.kit import normal
 
 TOLERANCE, ATOL = 1e-2, 1e-5
 
 
 def needed(reference, candidate):
-    return difference(reference, candidate, ATOL).needed
+    """The least tolerance that passes both the error and the gates."""
+    if not isinstance(reference, np.ndarray) or reference.dtype.kind != "f":
+        return difference(reference, candidate, ATOL).needed
+    profile = profile_of(lambda: [(reference, None)])
+    gates = Gates(profile, ATOL)
+    return max(difference(reference, candidate, ATOL, profile=profile, gates=gates).needed, gates.worst().needed)
 
 
 def rounded(values):
@@ -111,17 +118,17 @@ def zero_one_score(values):
 def test_damage_that_the_norm_hides_is_caught(reference, damage):
     candidate = reference.copy()
     damage(candidate)
-    found = difference(reference, candidate, ATOL)
-    assert found.relative_l2 < TOLERANCE < found.needed
+    assert difference(reference, candidate, ATOL).relative_l2 < TOLERANCE < needed(reference, candidate)
     assert needed(reference, rounded(reference)) < TOLERANCE
 
 
-def test_a_near_tie_may_change_the_top_choice():
+@pytest.mark.parametrize(("rows", "passes"), [(3, True), (12, False)])
+def test_a_near_tie_may_change_the_top_choice_but_not_in_every_row(rows, passes):
     reference = logits()
-    reference[..., 18] = reference[..., 17] - 0.02
+    reference[..., 18] = reference[..., 17] - 0.03
     candidate = reference.copy()
-    candidate[..., 18] += 0.06
-    assert needed(reference, candidate) < TOLERANCE
+    candidate[:, :rows, 18] += 0.06
+    assert (needed(reference, candidate) < TOLERANCE) == passes
 
 
 @pytest.mark.parametrize("shape", [(1, 2048, 7, 7), (8, 768), (2, 40, 384), (1, 1, 20_000), (64, 2)])

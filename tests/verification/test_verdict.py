@@ -122,19 +122,15 @@ def test_random_operators_draw_the_same_noise_in_both_models(convert):
     assert b"seed" not in model.SerializeToString()
 
 
-def tokens(tail, output="float[B,T,48] y"):
-    text = f"""(float[B,T,48] x, int64[B,T] attention_mask) => ({output}) {{
-        f = Cast<to=1>(attention_mask) u = Unsqueeze(f, two) off = Sub(one, u) junk = Mul(off, gain) h = Add(x, junk) {tail} }}"""
-    return [parse(text, two=[2], one=1.0, gain=gain) for gain in (0.0, 5.0, np.inf)]
-
-
-def test_padded_positions_need_only_be_finite():
-    reference, different, infinite = tokens("y = Identity(h)")
-    feed = {"x": normal(2, 3, 48), "attention_mask": np.int64([[1, 1, 1], [0, 1, 1]])}
-    assert "left out" in check(reference, different, feed).notes[0]
-    failure(reference, infinite, feed)
-
-
-def test_an_axis_of_classes_is_not_taken_for_the_tokens():
-    reference, different, _ = tokens("y = ReduceMean<axes=[2], keepdims=0>(h)", "float[B,3] y")
-    failure(reference, different, {"x": normal(2, 3, 48), "attention_mask": np.int64([[1, 1, 1], [0, 1, 1]])})
+@pytest.mark.parametrize(
+    ("outputs", "body", "cause"),
+    [
+        ("float[N] b, float[N] a", "a = Abs(x) b = Neg(x)", "outputs in another order"),
+        ("int64[N] a, float[N] b", "m = Abs(x) a = Cast<to=7>(m) b = Neg(x)", r"'a' is a tensor\(int64\)"),
+        ("seq(float[N]) a, float[N] b", "m = Abs(x) a = SequenceConstruct(m) b = Neg(x)", "'a' is a seq"),
+    ],
+)
+def test_outputs_in_another_order_or_of_another_kind_fail(outputs, body, cause):
+    reference = parse("(float[N] x) => (float[N] a, float[N] b) { a = Abs(x) b = Neg(x) }")
+    with pytest.raises(VerificationError, match=cause):
+        check(reference, parse(f"(float[N] x) => ({outputs}) {{ {body} }}"), {"x": np.float32([1, -2])})

@@ -9,12 +9,12 @@ from onnx_fp16.errors import InputError, RunError, warn
 from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.evaluation.padding.axes import Axis, Place, Wanted, sequence_axes
 from onnx_fp16.evaluation.padding.fill import Cuts, Fill, cut, extended, fills, growth
+from onnx_fp16.evaluation.padding.masked import MaskedPositions
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.operators import ops
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
 from onnx_fp16.targets import HalfType
 from onnx_fp16.verification.compare.error import difference
-from onnx_fp16.verification.compare.padding import Padding
 
 MULTIPLE = 8
 # Longer rows are summed in another order, which shows in the last bits.
@@ -59,7 +59,7 @@ class Padder:
         self._is_provable = not any(
             step.op in _LEAKY and "float" in flow.types.get(step.inputs[0], "") for step in flow.steps
         )
-        self._masked = Padding(self.interface.declarations)
+        self._masked = MaskedPositions(self.interface.declarations)
         self._proofs: dict[tuple[Place, ...], _Proof] = {}
         self._refused: set[tuple[tuple[Place, ...], int | None]] = set()
         """With the length that the model does not take, or None if padding changes its outputs."""
@@ -139,7 +139,7 @@ class Padder:
     def _compare(self, feed: Feed, expected: Outputs, padded: Outputs) -> Cuts:
         cuts = growth(expected, padded)
         for name, value in cut(padded, cuts).items():
-            found = difference(expected[name], value, _FLOOR, self._masked.counted(name, expected[name], feed))
+            found = difference(expected[name], value, _FLOOR, counted=self._masked.counted(name, expected[name], feed))
             if found.relative_l2 > self._tolerance:
                 raise _Harmful(f"the output {name!r} ({found.cause})")
         return cuts

@@ -29,6 +29,8 @@ class Fusion:
     """For a standard operator, which `kind` then names: the revision that CUDA has a kernel for."""
     needs_cuda: bool = False
     """Whether the CPU provider lacks the operator."""
+    narrows: str = ""
+    """How the fused operator goes wrong in half precision on values that the separate nodes get right, if it does."""
 
     def fits(self, opset: int) -> bool:
         if self.revision is None:

@@ -34,7 +34,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from onnx_fp16.graph import types, walk
 from onnx_fp16.graph.operators import COMPARISONS, ops
 from onnx_fp16.graph.passes import Context
-from onnx_fp16.graph.shapes import declared_shape
+from onnx_fp16.graph.shapes import Shape, declared_shape, may_be_inferred_wrongly
 from onnx_fp16.graph.stored import stored_tensors
 
 _UNKNOWN = (*types.INFERENCE_ERRORS, onnx.defs.SchemaError, LookupError)
@@ -76,6 +76,7 @@ class Sizes:
         self._differences: dict[tuple[Dim, Dim], Dim] = {}
         """For a sum and one of its two terms, the other."""
         self._attention_scores: set[str] = set()
+        self._stored = stored_tensors(context.model)
         self._small_tensors: dict[str, TensorProto] = {}
 
         self._note_stored_tensors()
@@ -83,7 +84,7 @@ class Sizes:
         self._follow(context.model.graph)
 
     def _note_stored_tensors(self) -> None:
-        for name, stored in stored_tensors(self._context.model).items():
+        for name, stored in self._stored.items():
             if stored.is_fixed:
                 self.shapes[name] = tuple(stored.dims)
             if stored.size <= _MAX_RANK and (values := stored.small_value()) is not None:
@@ -239,7 +240,7 @@ class Sizes:
 
     def _slice_length(self, size: Dim | None, start: Dim | None, end: Dim | None, step: Dim | None) -> Dim | None:
         if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
-            return len(range(size)[start:end:step])
+            return len(range(size)[start:end:step]) if step > 0 else None  # Runtimes clamp backward ones otherwise.
         if (start, step) != (0, 1) or end is None:
             return None
         if isinstance(end, int):
@@ -284,9 +285,17 @@ class Sizes:
             inferred = declared_shape(found[output]) if output in found else None
             if inferred is None:
                 return None
+            if may_be_inferred_wrongly(node, self._stored):
+                return self._unchanged_leading_axes(node, inferred, symbols)
             return [size if isinstance(size, int) else symbols.get(size) for size in inferred]
 
         return list(map(shape_of, node.output))
+
+    def _unchanged_leading_axes(self, node: NodeProto, inferred: Shape, symbols: dict[object, Size]) -> _PartialShape:
+        """A pool or a Resize may be inferred wrongly along its image, but not in the batch and the channels."""
+        given = self.shapes.get(node.input[0], ())[:2]
+        sizes = [size if isinstance(size, int) else symbols.get(size) for size in inferred]
+        return [size if given[axis : axis + 1] == (size,) else None for axis, size in enumerate(sizes)]
 
     # The second track: what a node's output holds
 

@@ -7,7 +7,7 @@ from onnx import NodeProto, numpy_helper
 
 from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.passes import Context
-from onnx_fp16.graph.shapes import infer_shapes
+from onnx_fp16.graph.shapes import certain_shapes
 from onnx_fp16.graph.stored import Stored, stored_tensors
 
 _DYNAMIC = -1
@@ -17,7 +17,7 @@ def fold_shapes(context: Context) -> int:
     model = context.model
     if not any(node.op_type == "Shape" for node in walk.nodes(model.graph)):
         return 0
-    shapes, stored = infer_shapes(model), stored_tensors(model)
+    shapes, stored = certain_shapes(model), stored_tensors(model)
     returned = set(edit.returned_names(model.graph))
     sizes: dict[str, np.ndarray] = {}
     found: np.ndarray | None

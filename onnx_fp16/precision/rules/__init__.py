@@ -13,6 +13,7 @@ RULES = (
     weights.vanishing_weights,
     weights.batchnorm_variance,
     weights.folded_scales,
+    weights.masks_that_outgrow_the_range,
     counting.shape_arithmetic,
     counting.rounded_values,
     counting.positions,

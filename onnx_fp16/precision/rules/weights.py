@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Step
 from onnx_fp16.graph.operators import COMPARISONS, LOOKUPS, MATRIX, MOVES, ops
+from onnx_fp16.precision import masks
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Keep
 from onnx_fp16.storage import tensors
@@ -47,3 +48,17 @@ def folded_scales(facts: Facts) -> Iterator[tuple[Step, Keep]]:
         if not abs(facts.half.rounding_ratio(alpha) - 1) < 1e-3:
             reason = f"onnxruntime would round the product's scale of {alpha:.1e} to {facts.half.label}"
             yield from ((scale, Keep("scale out of range", reason)) for scale in scales or [step])
+
+
+def masks_that_outgrow_the_range(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """A mask such as -1e4 fits the half type, but not once it is divided by a temperature or added to others."""
+    flow = facts.flow
+    for value, reach in masks.reach_of_masks_that_fit(facts).items():
+        maker = flow.producer.get(value)
+        if reach > masks.LARGEST_SUM and maker and maker.op in ("Add", "Sub", "Sum", "Mul", "Div"):
+            keep = Keep(
+                "mask out of range", f"a mask reaches {reach:.1e} beside its scores; {facts.half.overflow_text}"
+            )
+            for step in (maker, *masks.carriers(facts, [value])):
+                yield step, keep
+                yield from ((reader, keep) for name in step.outputs for reader in flow.readers.get(name, ()))

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from onnx_fp16.errors import InputError, RunError, suggestion
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.interface import cache_pairs
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
-from onnx_fp16.samples.scenario import next_feed
+from onnx_fp16.samples.scenario import decoding_of
 from onnx_fp16.samples.synthetic.feeds import Recipe, axis_names, make_feed
 from onnx_fp16.samples.synthetic.roles import Input, Role, describe_inputs
 
@@ -62,7 +63,10 @@ class Synthesiser:
         latest = first
         for variant in range(1, SAMPLE_COUNT):
             if has_cache and variant % 2:  # Every other sample of a decoder is the step after the one before.
-                feed = next_feed(latest.feed, latest.outputs)
+                decoding = decoding_of(
+                    self.inputs, cache_pairs(latest.feed, latest.outputs), latest.feed, latest.outputs
+                )
+                feed = decoding.next_feed(latest.feed, latest.outputs)
                 if (outputs := self._outputs(run, feed)) is not None:
                     yield feed, outputs
                     continue

@@ -24,14 +24,16 @@ _UNSTABLE = {
     **dict.fromkeys(ops("RandomUniform RandomUniformLike"), "in fp16 about 1 draw in 4096 is exactly 1"),
 }
 
+_HALF_SQUARES = "it holds a row's mean square in fp16, so it is wrong once the root of that reaches 256"
+
 _FUSIONS = (
     Fusion("LayerNormalization", 1, norms.ROOTS, norms.layer_norm, revision=17),
     Fusion("RMSNormalization", 1, norms.ROOTS, norms.rms_norm, revision=23),
     Fusion("Gelu", 1, gelu.ROOTS, gelu.gelu, revision=20),
     Fusion("BiasGelu", 2, ("Gelu", *gelu.ROOTS), gelu.bias_gelu),
     Fusion("BiasSplitGelu", 2, gated_gelu.ROOTS, gated_gelu.bias_split_gelu, needs_cuda=True),
-    Fusion("SkipLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_layer_norm),
-    Fusion("SkipSimplifiedLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_rms_norm),
+    Fusion("SkipLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_layer_norm, narrows=_HALF_SQUARES),
+    Fusion("SkipSimplifiedLayerNormalization", 2, skip_norm.ROOTS, skip_norm.skip_rms_norm, narrows=_HALF_SQUARES),
     Fusion("Attention", 2, attention.ROOTS, attention.packed_attention),
     Fusion("MultiHeadAttention", 2, attention.ROOTS, attention.multi_head_attention),
 )

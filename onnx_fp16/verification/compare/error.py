@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from onnx_fp16.runtime.feeds import arrays
 from onnx_fp16.storage.stats import MASK_MAGNITUDE
-from onnx_fp16.verification.compare.gates import hidden_damage, norm
+from onnx_fp16.verification.compare import excuses
+from onnx_fp16.verification.compare.fills import Fills
+from onnx_fp16.verification.compare.gates import Gates
+from onnx_fp16.verification.compare.profile import Profile, profile_of, real_elements
 
-_MASK_STAND_IN = -1e4  # The weakest that converters put in a mask's place.
+_WEAKEST_STAND_IN = 1e4  # What other converters put in a mask's place.
+_ONE_FILL = 10  # How many tolerances a single fill may be off by.
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,12 @@ class Difference:
     """What sets `needed`."""
     shown: bool = False
     """Whether the reference is large enough to show anything."""
+    elements: int = 0
+    excused: Counter[str] = field(default_factory=Counter)
+    """How many of the elements were excused, by the kind of excuse."""
 
     def worst(self, other: Difference) -> Difference:
+        """The worst figures of the two, and the sums of their counts."""
         leader = other if other.needed > self.needed else self
         return replace(
             leader,
@@ -35,6 +44,8 @@ class Difference:
             max_abs=max(self.max_abs, other.max_abs),
             cosine=math.nan if math.isnan(self.cosine + other.cosine) else min(self.cosine, other.cosine),
             shown=self.shown or other.shown,
+            elements=self.elements + other.elements,
+            excused=self.excused + other.excused,
         )
 
 
@@ -42,8 +53,20 @@ def broken(cause: str) -> Difference:
     return Difference(math.inf, math.inf, math.nan, math.inf, cause, shown=True)
 
 
-def difference(reference: Any, candidate: Any, atol: float, counted: np.ndarray | None = None) -> Difference:
-    """Takes tensors, sequences, maps and optionals. `counted` marks the positions that are no padding."""
+def difference(
+    reference: Any,
+    candidate: Any,
+    atol: float,
+    *,
+    profile: Profile | None = None,
+    counted: np.ndarray | None = None,
+    gates: Gates | None = None,
+) -> Difference:
+    """Takes tensors, sequences, maps and optionals.
+
+    `counted` is true where the output is not padding. Without a `profile`, this reference alone says what is a
+    fill. The real values are also added to the `gates`.
+    """
     references, candidates = list(arrays(reference)), list(arrays(candidate))
     if len(references) != len(candidates) or _keys(reference) != _keys(candidate):
         return broken(f"it holds {len(candidates)} values, not the reference's {len(references)}, or other keys")
@@ -53,55 +76,19 @@ def difference(reference: Any, candidate: Any, atol: float, counted: np.ndarray 
             return broken(f"its shape is {list(actual.shape)}, not {list(expected.shape)}")
         if (expected.dtype.kind == "f") != (actual.dtype.kind == "f"):
             return broken(f"its type is {actual.dtype.name}, not {expected.dtype.name}")
-        compare = _floats if expected.dtype.kind == "f" else _labels
-        found = found.worst(compare(expected, actual, atol, counted))
+        everywhere = None if counted is None else np.broadcast_to(counted, expected.shape)
+        if expected.dtype.kind == "f":
+            profile = profile or profile_of(lambda: ((each, counted) for each in references if each.dtype.kind == "f"))
+            own = _floats(expected, actual, atol, profile.fills, everywhere, gates)
+        else:
+            own = _labels(expected, actual, everywhere)
+        padding = Counter({excuses.PADDING: 0 if everywhere is None else int((~everywhere).sum())})
+        found = found.worst(replace(own, elements=expected.size, excused=own.excused + padding))
     return found
 
 
-def _keys(value: Any) -> list[Any]:
-    first = value[0] if isinstance(value, list) and value else value
-    return sorted(first) if isinstance(first, dict) else []
-
-
-def _labels(expected: np.ndarray, actual: np.ndarray, _atol: float, counted: np.ndarray | None) -> Difference:
-    if counted is not None:
-        expected, actual = _positions(expected, counted), _positions(actual, counted)
-    share = float(np.mean(expected != actual)) if expected.size else 0.0
-    numeric = expected.dtype.kind in "biu" and actual.dtype.kind in "biu"
-    largest = (
-        float(np.abs(expected.astype(float) - actual.astype(float)).max(initial=0)) if numeric else float(share > 0)
-    )
-    return Difference(share, largest, 1 - share, share, f"{share:.1%} of its elements differ", bool(expected.size))
-
-
-def _floats(expected: np.ndarray, actual: np.ndarray, atol: float, counted: np.ndarray | None) -> Difference:
-    if (fresh := new_non_finite(expected, actual)) is not None:
-        return broken(fresh)
-    if counted is not None:
-        expected, actual = _positions(expected, counted), _positions(actual, counted)
-    ordinary = np.isfinite(expected) & (expected > np.float32(-MASK_MAGNITUDE))
-    peak = max(
-        float(np.abs(values, where=ordinary, out=np.zeros_like(values)).max(initial=0)) for values in (expected, actual)
-    )
-    dtype = np.result_type(expected, actual, np.float32) if peak < 1e15 else np.float64
-    expected, actual = expected.astype(dtype, copy=False), actual.astype(dtype, copy=False)
-    if not ordinary.all():
-        special, got = expected[~ordinary], actual[~ordinary]
-        if not np.where(np.isinf(special), got == special, got <= _MASK_STAND_IN).all():
-            return broken("it lacks an infinity or a mask value that the reference has")
-        expected, actual = np.where(ordinary, expected, 0), np.where(ordinary, actual, 0)
-    error, size, floor = actual - expected, norm(expected), atol * math.sqrt(ordinary.sum())
-    distance, own_size = norm(error), norm(actual)
-    relative = distance / max(size, floor) if max(size, floor) else math.inf if distance else 0.0
-    shown = size > floor
-    cosine = (size**2 + own_size**2 - distance**2) / (2 * size * own_size) if shown and own_size else float(not shown)
-    needed, cause = relative, f"its relative error is {relative:.2e}"
-    if shown and distance:
-        needed, cause = max((needed, cause), *hidden_damage(expected, error, ordinary, atol))
-    return Difference(relative, float(np.abs(error).max(initial=0)), min(cosine, 1.0), float(needed), cause, shown)
-
-
 def new_non_finite(expected: np.ndarray, actual: np.ndarray) -> str | None:
+    """Says how many values are NaN or infinite where the reference is finite. None if there are none."""
     fresh = ~np.isfinite(actual)
     if fresh.any():
         fresh &= np.isfinite(expected)
@@ -110,7 +97,77 @@ def new_non_finite(expected: np.ndarray, actual: np.ndarray) -> str | None:
     return f"{fresh.sum():,} of its {actual.size:,} values are {'NaN' if np.isnan(actual[fresh]).any() else 'infinite'}"
 
 
-def _positions(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """`counted` has the rank of `values`, and sizes of one on the axes that it does not vary along."""
-    axes = [axis for axis, size in enumerate(counted.shape) if size > 1 or axis == 0]
-    return np.moveaxis(values, axes, range(len(axes)))[counted.reshape([counted.shape[axis] for axis in axes])]
+def _keys(value: Any) -> list[Any]:
+    first = value[0] if isinstance(value, list) and value else value
+    return sorted(first) if isinstance(first, dict) else []
+
+
+def _labels(expected: np.ndarray, actual: np.ndarray, counted: np.ndarray | None) -> Difference:
+    if counted is not None:
+        expected, actual = expected[counted], actual[counted]
+    share = float(np.mean(expected != actual)) if expected.size else 0.0
+    largest = float(share > 0)
+    if expected.dtype.kind in "biu" and actual.dtype.kind in "biu":
+        largest = float(np.abs(expected.astype(float) - actual.astype(float)).max(initial=0))
+    return Difference(share, largest, 1 - share, share, f"{share:.1%} of its elements differ", bool(expected.size))
+
+
+def _floats(
+    expected: np.ndarray, actual: np.ndarray, atol: float, fills: Fills, counted: np.ndarray | None, gates: Gates | None
+) -> Difference:
+    if cause := new_non_finite(expected, actual):
+        return broken(cause)
+    real = real_elements(expected, fills, counted)
+    of_fills, count = Difference(), expected.size
+    if real is not None:
+        is_fill = ~real if counted is None else ~real & counted
+        of_fills, count = _fills(expected[is_fill], actual[is_fill], fills), int(real.sum())
+        expected, actual = np.where(real, expected, 0), np.where(real, actual, 0)
+
+    dtype = np.result_type(expected, actual, np.float32)
+    size, own_size = _norm(expected), _norm(actual)
+    if max(size, own_size) > 1e30:  # Their difference might overflow.
+        dtype = np.dtype(np.float64)
+    expected, actual = expected.astype(dtype, copy=False), actual.astype(dtype, copy=False)
+    error = actual - expected
+    if gates:
+        gates.add(expected, actual, error, real)
+
+    distance, floor = _norm(error), atol * math.sqrt(count)
+    relative = math.inf if distance else 0.0
+    if max(size, floor):
+        relative = distance / max(size, floor)
+    shown, cosine = size > floor, 1.0
+    if shown:
+        cosine = min((size**2 + own_size**2 - distance**2) / (2 * size * own_size), 1.0) if own_size else 0.0
+    near_zero = Counter({excuses.NEAR_ZERO: count if distance and not shown else 0})
+    largest, cause = float(np.abs(error).max(initial=0)), f"its relative error is {relative:.2e}"
+    return Difference(relative, largest, cosine, relative, cause, shown, excused=near_zero).worst(of_fills)
+
+
+def _fills(expected: np.ndarray, actual: np.ndarray, fills: Fills) -> Difference:
+    """A fill's error is measured against its distance from the real values."""
+    is_infinite = np.isinf(expected)
+    if (expected[is_infinite] != actual[is_infinite]).any():
+        return broken("it lacks an infinity that the reference has")
+    is_finite = np.isfinite(expected)
+    expected, actual = expected[is_finite].astype(np.float64), actual[is_finite].astype(np.float64)
+
+    # A mask that no half type holds may be replaced by a smaller one, if that is still far below all real values.
+    is_mask = expected <= -MASK_MAGNITUDE
+    if (actual[is_mask] > min(-_WEAKEST_STAND_IN, 4 * fills.low)).any():
+        return broken("it lacks a mask value that the reference has")
+    stand_ins = Counter({excuses.STAND_IN: int((actual[is_mask] > 0.99 * expected[is_mask]).sum())})
+
+    expected, actual = expected[~is_mask], actual[~is_mask]
+    if not expected.size:
+        return Difference(excused=stand_ins)
+    errors = np.abs(actual - expected) / fills.distance(expected)
+    needed = max(math.sqrt(np.mean(errors**2)), float(errors.max()) / _ONE_FILL)
+    cause = f"its fills, such as {expected[errors.argmax()]:.3g}, are off by up to {errors.max():.2e} of their size"
+    return Difference(needed=needed, cause=cause, shown=True, excused=stand_ins)
+
+
+def _norm(values: np.ndarray) -> float:
+    flat = values.reshape(-1)
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))

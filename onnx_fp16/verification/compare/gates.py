@@ -1,86 +1,159 @@
-"""The second gate: damage that one norm over the whole output hides.
+"""The gates: checks for damage that one norm over the whole output hides.
 
-Each check gives the least tolerance that it would pass, which is its own figure divided by how much
-looser than the tolerance it is.
+A gate only adds up figures for each row or channel, and decides when it has seen all samples. So the same rows
+get the same verdict in any batching. Each gate gives the least tolerance that it would pass, which is its own
+figure divided by how much looser than the tolerance it is.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-_CENTRED, _MANY_CHANNELS, _ONE_CHANNEL, _TOP_GAP, _TOP_DROP = 10, 20, 40, 4, 50
+from onnx_fp16.verification.compare.near_ties import WIDEST_GAP, ChangedChoices, heights
+from onnx_fp16.verification.compare.profile import Profile, Rows, as_rows, item_sizes
+
+# How many tolerances each gate allows.
+_CENTRED, _MANY_CHANNELS, _ONE_CHANNEL, _TOP_DROP = 10, 20, 40, 50
+
 _LEAST_PROBABILITY = 1e-7
+_HIGHEST_RANK_OF_SCORES = (
+    3  # Beyond it, the last axis is as a rule a row of pixels, whose neighbours are all near ties.
+)
 
 
-def norm(values: np.ndarray) -> float:
-    flat = values.reshape(-1)
-    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
+class Finding(NamedTuple):
+    needed: float = 0.0
+    """The least tolerance that passes."""
+    cause: str = ""
 
 
-def hidden_damage(
-    expected: np.ndarray, error: np.ndarray, ordinary: np.ndarray, atol: float
-) -> Iterator[tuple[float, str]]:
-    """Both arrays are zero where the reference is not `ordinary`."""
-    yield 0.0, ""
-    if expected.ndim and expected.shape[-1] > 1:
-        rows, errors, valid = (array.reshape(-1, expected.shape[-1]) for array in (expected, error, ordinary))
-        counts = np.maximum(valid.sum(-1, keepdims=True), 1).astype(rows.dtype)
-        centred, centred_errors = ((array - array.sum(-1, keepdims=True) / counts) * valid for array in (rows, errors))
-        # A language model's logits share an offset of -68 that a Softmax ignores. The floor spares
-        # outputs that are all offset.
-        spread = max(norm(centred), 0.02 * norm(rows))
-        figure = norm(centred_errors) / spread
-        yield figure / _CENTRED, f"its error is {figure:.2e} once each row's mean is taken off"
-        if rows.min() >= 0 and np.allclose(rows.sum(-1), 1, atol=1e-3):
-            yield _top_probability(rows, errors)
+@dataclass
+class _ChannelSums:
+    """For each channel of one axis."""
+
+    counts: np.ndarray
+    squares: np.ndarray
+    squared_errors: np.ndarray
+
+
+class Gates:
+    """Those of one output."""
+
+    def __init__(self, profile: Profile, atol: float) -> None:
+        self._profile, self._atol = profile, atol
+        self._varying_rows, self._squared_centred_errors = 0, 0.0
+        self.top_choices = ChangedChoices()
+        self._holds_scores = True
+        self._largest_drop = 0.0
+        self._channels: dict[tuple[int, int], _ChannelSums] = {}
+        """By the axis and its length."""
+
+    def add(self, expected: np.ndarray, actual: np.ndarray, error: np.ndarray, real: np.ndarray | None) -> None:
+        """The three arrays are zero where the reference is not `real`. None means that all of it is."""
+        if not expected.size or not expected.ndim:
+            return
+        if expected.shape[-1] > 1:
+            rows, real_in_rows = as_rows(expected, real)
+            sums = Rows.of(rows, real_in_rows)
+            self._add_centred_errors(sums, Rows.of(error.reshape(rows.shape), real_in_rows))
+            self._add_top_choices(rows, actual.reshape(rows.shape), real_in_rows, sums.vary)
+            self._holds_scores &= expected.ndim <= _HIGHEST_RANK_OF_SCORES
+        if expected.ndim > 1:
+            self._add_channels(expected, error, real)
+
+    def worst(self) -> Finding:
+        findings = [Finding(), self._centred_finding(), *self._top_choice_findings()]
+        findings += [self._channel_finding(axis, sums) for (axis, _), sums in self._channels.items()]
+        return max(findings)
+
+    # A language model's logits share an offset of -68 that a Softmax ignores, so take each row's mean off.
+
+    def _add_centred_errors(self, expected: Rows, errors: Rows) -> None:
+        scales = np.maximum(expected.spreads, max(self._profile.typical_spread, self._atol))
+        vary = expected.vary
+        self._varying_rows += int(vary.sum())
+        self._squared_centred_errors += float(np.sum((errors.spreads[vary] / scales[vary]) ** 2))
+
+    def _centred_finding(self) -> Finding:
+        figure = math.sqrt(self._squared_centred_errors / max(self._varying_rows, 1))
+        return Finding(figure / _CENTRED, f"its error is {figure:.2e} once each row's mean is taken off")
+
+    # Erasing the top token of every row costs almost nothing in a norm over 50,000 logits.
+
+    def _add_top_choices(self, rows: np.ndarray, theirs: np.ndarray, real: np.ndarray | None, vary: np.ndarray) -> None:
+        if real is None:
+            best, chosen = rows.argmax(-1), theirs.argmax(-1)
         else:
-            yield _top_choice(rows, centred, centred_errors, spread / math.sqrt(valid.sum()))
-    for axis in sorted({1, expected.ndim - 1}) if expected.ndim > 1 else ():
-        yield _channels(expected, error, axis, atol)
+            best, chosen = (np.where(real, values, -np.inf).argmax(-1) for values in (rows, theirs))
+        changed = np.flatnonzero((best != chosen) & vary)
+        rows, theirs = rows[changed].astype(np.float64), theirs[changed].astype(np.float64)
+        real = np.ones(rows.shape, bool) if real is None else real[changed]
 
+        # Probabilities are judged on their logarithms, so that a Softmax at the end does not change what a tie is.
+        is_probability = (rows.min(-1, initial=0) >= 0) & (np.abs(rows.sum(-1) - 1) < 1e-3)
+        for values in (rows, theirs):
+            values[is_probability] = np.log(np.maximum(values[is_probability], _LEAST_PROBABILITY))
+        # Not every output holds scores. A nearly dead row of a feature map has no top choice that matters.
+        least_height = np.where(is_probability, 1.0, max(self._profile.typical_spread, self._atol))
 
-def near_tie_tolerance(gap: np.ndarray, scale: np.ndarray | float) -> float:
-    """The least tolerance at which values this far apart count as tied."""
-    return float((gap / np.maximum(scale, 1e-30)).max(initial=0)) / _TOP_GAP
+        at, best, chosen = np.arange(len(changed)), best[changed], chosen[changed]
+        height = np.maximum(heights(rows, real, rows[at, best, None])[:, 0], least_height)
+        gap = rows[at, best] - rows[at, chosen]
+        self.top_choices.add(int(vary.sum()), gap / height)
+        drop = gap + theirs[at, chosen] - theirs[at, best]
+        self._largest_drop = max(self._largest_drop, float((drop / height).max(initial=0)))
 
+    def _top_choice_findings(self) -> list[Finding]:
+        gaps, total = self.top_choices.gaps, self.top_choices.total
+        if not len(gaps):
+            return []
+        # As with labels, a share of the rows up to the tolerance may differ for any reason.
+        shares = np.arange(1, len(gaps) + 1) / total
+        disagreement = float(np.minimum(gaps / WIDEST_GAP, shares).max())
+        changes = f"its top-1 choice changes in {len(gaps):,} of {total:,} rows"
+        # A near tie excuses a change, unless the best has dropped far below its rival.
+        findings = [Finding(max(disagreement, self._largest_drop / _TOP_DROP), f"{changes}, not only in near ties")]
+        if self._holds_scores:
+            findings.append(Finding(self.top_choices.tolerance_for_their_number(), f"{changes}, too many to excuse"))
+        return findings
 
-def _top_probability(rows: np.ndarray, errors: np.ndarray) -> tuple[float, str]:
-    """Judged on logarithms, so that a Softmax at the end does not change what counts as a tie."""
-    logits, theirs = (np.log(np.maximum(values, _LEAST_PROBABILITY)) for values in (rows, rows + errors))
-    return _top_choice(logits, logits - logits.mean(-1, keepdims=True), theirs - logits, 1.0)
+    # A detector's scores can be lost beside its pixel coordinates.
 
+    def _add_channels(self, expected: np.ndarray, error: np.ndarray, real: np.ndarray | None) -> None:
+        # An item that is larger than is typical is scaled down, so that it cannot hide the others.
+        typical = self._profile.typical_size or 1.0
+        weights = (typical / np.maximum(item_sizes(expected, real), typical)) ** 2
+        for axis in {1, expected.ndim - 1}:
+            length = expected.shape[axis]
+            if length < 2:
+                continue
+            shape = (len(expected), math.prod(expected.shape[1:axis]), length, -1)
+            sums = self._channels.setdefault((axis, length), _ChannelSums(*np.zeros((3, length))))
+            sums.counts += expected.size // length if real is None else real.reshape(shape).sum((0, 1, 3))
+            for total, values in ((sums.squares, expected), (sums.squared_errors, error)):
+                view = values.reshape(shape)
+                total += weights @ np.einsum("iacb,iacb->ic", view, view, dtype=np.float64)
 
-def _top_choice(rows: np.ndarray, centred: np.ndarray, errors: np.ndarray, rms: float) -> tuple[float, str]:
-    best, chosen = centred.argmax(-1), (centred + errors).argmax(-1)
-    changed = np.flatnonzero(best != chosen)
-    best, chosen = best[changed], chosen[changed]
-    height = np.maximum(np.maximum(centred[changed, best], rms), 0.1 * np.abs(rows[changed, best]))
-    gap = centred[changed, best] - centred[changed, chosen]
-    # A near tie excuses the change, unless the best has dropped far below its rival.
-    drop = float(((errors[changed, chosen] - errors[changed, best]) / height).max(initial=0))
-    # As with labels, a share of the rows up to the tolerance may differ for any reason.
-    shares = np.arange(1, len(changed) + 1) / len(rows)
-    disagreement = float(np.minimum(np.sort(gap / height / _TOP_GAP)[::-1], shares).max(initial=0))
-    needed = max(disagreement, drop / _TOP_DROP)
-    return needed, f"its top-1 choice changes in {len(changed):,} of {len(rows):,} rows, not only in near ties"
+    def _channel_finding(self, axis: int, sums: _ChannelSums) -> Finding:
+        # With fewer values than this, a channel is too often near zero by chance.
+        (channels,) = np.nonzero(sums.counts >= (4 if len(sums.counts) <= 16 else 8))
+        if len(channels) < 2:
+            return Finding()
+        sizes = np.sqrt(sums.squares[channels] / sums.counts[channels])
+        errors = np.sqrt(sums.squared_errors[channels] / sums.counts[channels])
+        floor = max(10 * self._atol, 1e-30)
+        relative = np.where(errors > floor, errors / np.maximum(sizes, floor), 0)
 
-
-def _channels(expected: np.ndarray, error: np.ndarray, axis: int, atol: float) -> tuple[float, str]:
-    """As when a detector's scores, beside its pixel coordinates, are lost."""
-    count = expected.shape[axis]
-    each = expected.size // max(count, 1)
-    if count < 2 or each < (4 if count <= 16 else 8):
-        return 0.0, ""
-    views = (array.reshape(math.prod(expected.shape[:axis]), count, -1) for array in (expected, error))
-    sizes, errors = (np.sqrt(np.einsum("acb,acb->c", view, view, dtype=np.float64) / each) for view in views)
-    relative = np.where(errors > 10 * atol, errors / np.maximum(sizes, max(10 * atol, 1e-30)), 0)
-    # Among many channels one is near zero by chance, and ordinary noise swamps it. Damage differs from
-    # that by being far above the noise, or by hitting a tenth of the channels.
-    noise = np.quantile(errors[errors > 0], 0.25) if (errors > 0).sum() > count // 2 else 0.0
-    widespread = relative <= np.sort(relative)[-math.ceil(count / 10)]
-    needed = np.where(widespread, relative / _MANY_CHANNELS, (errors > 20 * noise) * relative / _ONE_CHANNEL)
-    worst = int(needed.argmax())
-    return needed[worst], f"channel {worst} of its axis {axis} has an error of {relative[worst]:.2e}"
+        # Among many channels one is still near zero by chance, and ordinary noise swamps it. Damage differs from
+        # that by being far above the noise, or by hitting a tenth of the channels.
+        noise = np.quantile(errors[errors > 0], 0.25) if (errors > 0).sum() > len(channels) // 2 else 0.0
+        reached_by_a_tenth = np.sort(relative)[-math.ceil(len(channels) / 10)]
+        alone = np.where(errors > 20 * noise, relative / _ONE_CHANNEL, 0)
+        needed = np.where(relative <= reached_by_a_tenth, relative / _MANY_CHANNELS, alone)
+        worst = int(needed.argmax())
+        cause = f"channel {channels[worst]} of its axis {axis} has an error of {relative[worst]:.2e}"
+        return Finding(float(needed[worst]), cause)

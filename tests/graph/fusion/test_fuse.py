@@ -7,11 +7,12 @@ import numpy as np
 import onnx
 import pytest
 
+from onnx_fp16 import ConversionWarning
 from onnx_fp16.graph import walk
 from onnx_fp16.targets import CUDA
 from onnx_fp16.testing import simulated_session
 from tests.graph.fusion.graphs import LAYER_NORM, MASKED, block, fused, graph, padded_feed, renamed
-from tests.kit import matrix, nodes, normal, runs_in, save
+from tests.kit import matrix, nodes, normal, parse, runs_in, save
 
 ALL = {"Attention": 1, "SkipLayerNormalization": 1, "BiasGelu": 1}
 
@@ -107,3 +108,12 @@ def test_residual_stream_near_the_end_of_the_statistics_range_is_normalised_in_f
     model, report = convert(graph(body), [sample], optimization_level=2)
     assert report.verdict == "passed"
     assert (runs_in(model, "MatMul"), runs_in(model, "SkipLayerNormalization")) == (["float16"], ["float"])
+
+
+def test_a_fusion_that_narrows_the_range_warns_unless_it_is_verified(convert):
+    text = "(float[B,S,48] x, float[B,S,48] z) => (float[B,S,48] y) { t = Add(z, x) y = LayerNormalization(t, g, b) }"
+    source = parse(text, g=normal(48), b=normal(48))
+    with pytest.warns(ConversionWarning, match="SkipLayerNormalization was fused without verification"):
+        convert(source, optimization_level=2, verify=False)
+    _, report = convert(source, {"x": normal(2, 3, 48), "z": normal(2, 3, 48)}, optimization_level=2)
+    assert (report.fusions, report.warnings) == ({"SkipLayerNormalization": 1}, [])

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from onnx_fp16 import OptimizationConfig, VerificationError, verify
-from onnx_fp16.verification.judge import TIES_NOTE
 from tests.kit import matrix, normal, parse
 
 SELECTIONS = {
@@ -31,7 +30,7 @@ def detector(selection, weights=None, stretch=1.0):
 @pytest.mark.parametrize("selection", SELECTIONS)
 def test_near_ties_pass_without_repair(convert, selection):
     _, report = convert(detector(selection), FEED, repair=False)
-    assert TIES_NOTE in report.notes
+    assert "near tie" in {excuse.kind for excuse in report.excused}
     assert (report.fp16_flop_share, report.error < 1e-3) == (1, True)
 
 

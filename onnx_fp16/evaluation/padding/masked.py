@@ -1,4 +1,4 @@
-"""Finds the positions of an output that an attention mask excludes. Those need only be finite."""
+"""Finds the positions of an output that an attention mask excludes, whose values may change as a batch is padded."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnx_fp16.graph.shapes import Shape, declared_shape
 from onnx_fp16.runtime.feeds import Feed
 
 
-class Padding:
+class MaskedPositions:
     def __init__(self, model: ModelProto) -> None:
         self._shapes = {value.name: declared_shape(value) for value in (*model.graph.input, *model.graph.output)}
 

@@ -1,0 +1,184 @@
+"""Chooses how to drive a model whose outputs come back as inputs, and runs the fp32 model in that way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnx_fp16.errors import RunError
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.report import Stepwise
+from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, arrays
+from onnx_fp16.samples.cost import nominal_seconds
+from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.samples.scenario import Decoding, Stream, decoding_of
+from onnx_fp16.samples.states import State, find_states
+from onnx_fp16.samples.synthetic.roles import Input
+from onnx_fp16.targets import HalfType
+
+DECODED_TOKENS = 32
+
+_WINDOW_ENDS = (16, 128, 1024, 2048, 3072, 4096)
+_STREAM_SECONDS = 12.0  # Nominal ones, for all steps together.
+_FEWEST_STEPS_FOR_A_GUESS = 128
+_NUDGE = 1e-5
+_CHAOTIC = 100  # An fp32 model that amplifies a nudge this much has no trajectory that a candidate could follow.
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A run of many steps, with what the fp32 model gives for it."""
+
+    scenario: Stream | Decoding
+    feed: Feed
+    expected: Outputs
+    is_certain: bool
+    """Whether it is certain that the model is used in this way."""
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.scenario, Decoding) and self.scenario.logits:
+            return f"{self.scenario.steps} decoded tokens"
+        (given, returned), *others = self.scenario.states.items()
+        more = f" and {len(others)} more" if others else ""
+        return f"{self.scenario.steps:,} steps with {returned!r} fed back to {given!r}{more}"
+
+
+def find_rollouts(
+    flow: Flow, half: HalfType, inputs: Sequence[Input], run: RunModel, samples: Sequence[tuple[OnDisk, OnDisk]]
+) -> tuple[list[Rollout], list[str]]:
+    """The rollouts, and a note for each that could not be made. Each sample is a feed and its outputs."""
+    if len(inputs) < 2:
+        return [], []
+    shapes = [feed.shapes | outputs.shapes for feed, outputs in samples]
+    # The smallest sample is the quickest, and leaves a decoder the most positions.
+    smallest = min(samples, key=lambda sample: sample[1].elements)
+    feed, outputs = (stored.load() for stored in smallest)
+    states = find_states(flow, inputs, shapes, run, feed, outputs)
+    certain = [state for state in states if state.is_certain]
+
+    def stream(chosen: list[State], is_certain: bool) -> Rollout | None:
+        steps = _STREAM_SECONDS / nominal_seconds(flow, half, feed)
+        if not is_certain and steps < _FEWEST_STEPS_FOR_A_GUESS:
+            return None
+        alike = (stored.load() for stored, _ in samples if stored.shapes == smallest[0].shapes)
+        return _stream(chosen, int(steps), run, feed, outputs, list(alike), is_certain)
+
+    rollouts, notes = [], []
+    has_cache = any(state.grows for state in certain)
+    if certain:
+        found = _decode(inputs, certain, run, feed, outputs) if has_cache else stream(certain, True)
+        if found:
+            rollouts.append(found)
+        else:
+            pair = f"{certain[0].output!r} seems to come back as {certain[0].input!r}"
+            notes.append(f"{pair}, but the fp32 model gives no steady result that way, so single steps were checked.")
+    if len(states) > len(certain) and not has_cache and (found := stream(states, False)):
+        rollouts.append(found)
+    return rollouts, notes
+
+
+def _decode(
+    inputs: Sequence[Input], states: list[State], run: RunModel, feed: Feed, outputs: Outputs
+) -> Rollout | None:
+    decoding = decoding_of(inputs, {state.input: state.output for state in states}, feed, outputs)
+    decoding = replace(decoding, steps=DECODED_TOKENS)
+    steps = []
+    with suppress(RunError):  # The model may have fewer positions left.
+        for step in decoding.each_step(run, feed):
+            if any(values.dtype.kind == "f" and np.isnan(values).any() for values in step.values()):
+                break
+            steps.append(step)
+    if len(steps) < 2 or not decoding.watched:
+        return None
+    tokens = [step[decoding.logits].argmax(-1) for step in steps] if decoding.logits else []
+    return Rollout(replace(decoding, steps=len(steps), tokens=tokens), feed, decoding.joined(steps), True)
+
+
+def _stream(
+    states: list[State],
+    steps: int,
+    run: RunModel,
+    feed: Feed,
+    outputs: Outputs,
+    alike: list[Feed],
+    is_certain: bool,
+) -> Rollout | None:
+    """`alike` has the feeds of the same shapes as `feed`."""
+    pairs = {state.input: state.output for state in states}
+    results = [name for name, value in outputs.items() if isinstance(value, np.ndarray) and value.dtype.kind != "O"]
+    internal = {state.output for state in states if state.is_internal}
+    watched = [name for name in results if name not in internal] or results
+    ends = [end for end in _WINDOW_ENDS if end <= steps] or [_WINDOW_ENDS[0]]
+    other_feeds = [{name: value for name, value in each.items() if name not in pairs} for each in alike]
+    stream = Stream(pairs, watched, ends, other_feeds)
+
+    # A stream starts from zero, where a state has furthest to go. Some states, such as a variance, cannot.
+    for start in (feed | {name: np.zeros_like(feed[name]) for name in pairs}, feed):
+        with suppress(RunError):
+            expected = stream.play(run, start)
+            steady = _steady_windows(expected, stream.play(run, _nudged(start)))
+            if steady and steady < len(ends):
+                stream = replace(stream, window_ends=ends[:steady], other_feeds=())
+                expected = stream.play(run, start)
+            if steady:
+                return Rollout(stream, start, expected, is_certain)
+    return None
+
+
+def _nudged(feed: Feed) -> Feed:
+    floats = {name: value for name, value in feed.items() if isinstance(value, np.ndarray) and value.dtype.kind == "f"}
+    return feed | {name: np.asarray(value * (1 + _NUDGE), value.dtype) for name, value in floats.items()}
+
+
+def _steady_windows(expected: Outputs, nudged: Outputs) -> int:
+    """For how many windows the fp32 model stays finite, does not explode, and is not chaotic."""
+
+    def each_window(name: str) -> Iterator[bool]:
+        first_peak = 0.0
+        for window, other in zip(expected[name], nudged[name], strict=True):
+            if window.dtype.kind != "f" or not window.size:
+                yield window.shape == other.shape
+                continue
+            peak = float(np.abs(window).max())
+            first_peak = first_peak or peak
+            has_exploded = not peak <= first_peak * _WINDOW_ENDS[-1]  # A running total grows far more slowly.
+            if has_exploded or window.shape != other.shape:
+                yield False
+            else:
+                yield bool(np.linalg.norm(other - window) <= _CHAOTIC * _NUDGE * np.linalg.norm(window.astype(float)))
+
+    return min([*each_window(name), False].index(False) for name in expected)
+
+
+def loudest_level(windows: object) -> float:
+    """The root mean square of a stream's largest window. Beside a signal that dies away, any error would be large."""
+    floats = [window[np.isfinite(window)] for window in arrays(windows) if window.dtype.kind == "f"]
+    return max((float(np.sqrt(np.mean(np.square(each, dtype=float)))) for each in floats if each.size), default=0.0)
+
+
+def describe(scenario: Stream | Decoding, error: float, expected: Outputs, actual: Outputs) -> Stepwise:
+    """What the report says of a rollout."""
+    found = Stepwise(scenario.steps, dict(scenario.states), error)
+    if not isinstance(scenario, Decoding) or not scenario.logits:
+        return found
+    ours, theirs = expected[scenario.logits], actual[scenario.logits]
+    if np.shape(ours) != np.shape(theirs):
+        return found
+    with np.errstate(all="ignore"):
+        logs, their_logs = _log_probabilities(ours), _log_probabilities(theirs)
+        divergence = np.where(np.exp(logs) > 0, np.exp(logs) * (logs - their_logs), 0).sum(-1).mean()
+    agreement = np.mean(ours.argmax(-1) == theirs.argmax(-1))
+    return replace(found, top1_agreement=float(agreement), kl_divergence=float(np.maximum(divergence, 0)))
+
+
+def _log_probabilities(scores: np.ndarray) -> np.ndarray:
+    """Of logits, or of probabilities if the model ends in a Softmax."""
+    logs = scores.astype(np.float64)
+    if logs.min() >= 0 and np.allclose(logs.sum(-1), 1, atol=1e-2):
+        logs = np.log(np.maximum(logs, 1e-10))
+    logs -= logs.max(-1, keepdims=True)
+    return logs - np.log(np.exp(logs).sum(-1, keepdims=True))
