@@ -35,6 +35,7 @@ class OptimizationConfig:
     op_allow_list: Sequence[str] = ()
     node_allow_list: Sequence[str] = ()
     verify: bool = True
+    probes: bool = True
     repair: bool = True
     repair_runs: int = 120
     keep_failed: bool = False
@@ -46,6 +47,7 @@ class OptimizationConfig:
     shapes: Mapping[str, int] = field(default_factory=dict, hash=False)
     external_data: bool = False
     trace: bool = False
+    reconvert: bool = False
     task: str | None = None
     trust_remote_code: bool = False
 

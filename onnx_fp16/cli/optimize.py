@@ -39,6 +39,10 @@ def optimize(
         Switch,
         Option("--repair/--no-repair", help="Move nodes to fp32 if the check fails. [default: on]", show_default=False),
     ] = None,
+    probes: options.Probes = None,
+    reconvert: Annotated[
+        bool, Option("--reconvert", help="Widen a model that has fp16 values to fp32, and convert it anew.")
+    ] = False,
     keep_failed: Annotated[bool, Option("--keep-failed", help="Write the best candidate even if it fails.")] = False,
     block_op: Annotated[
         Names, Option("--block-op", metavar="OP", help="Keep this operator in fp32. Repeatable.")
@@ -100,6 +104,8 @@ def optimize(
         tolerance=tolerance,
         verify=verify,
         repair=repair,
+        probes=probes,
+        reconvert=reconvert or None,
         keep_failed=keep_failed or None,
         op_block_list=block_op,
         node_block_list=block_node,

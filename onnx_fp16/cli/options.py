@@ -38,6 +38,14 @@ Provider = Annotated[
 ReportFile = Annotated[
     Path | None, typer.Option("--report", metavar="FILE", help="Also write the full report, as .json or .html.")
 ]
+Probes = Annotated[
+    bool | None,
+    typer.Option(
+        "--probes/--no-probes",
+        help="Also check quieter, louder, larger and longer inputs. [default: on]",
+        show_default=False,
+    ),
+]
 Fp16 = Annotated[
     bool | None, typer.Option("--fp16/--no-fp16", help="Compute in fp16. [default: on]", show_default=False)
 ]

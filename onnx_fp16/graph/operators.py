@@ -17,6 +17,12 @@ ROUNDINGS = ops("Ceil Floor Round Mod")
 PRODUCTS = ops("MatMul Gemm Conv ConvTranspose ms.FusedMatMul")
 """Linear in each of the first two inputs, with an optional bias as the third."""
 
+LINEAR_INPUTS: dict[str, tuple[int, int, int]] = {
+    **dict.fromkeys(PRODUCTS, (0, 1, 2)),
+    "com.microsoft.MatMulNBits": (0, 2, 5),
+}
+"""For each product, the positions of its two factors and of its bias. A quantised weight's factor is its scales."""
+
 MATRIX = PRODUCTS | ops(
     """Einsum LSTM GRU RNN DeformConv Attention ms.Attention ms.MultiHeadAttention ms.GroupQueryAttention
     ms.MatMulNBits ms.MatMulBnb4 ms.FusedConv ms.FusedGemm ms.NhwcConv"""

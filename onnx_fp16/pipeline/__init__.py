@@ -61,14 +61,15 @@ def optimize(
 
 def verify(
     reference: ModelSource,
-    candidate: ModelSource,
+    candidate: ModelSource | None = None,
     config: OptimizationConfig | None = None,
     *,
     samples: SampleSource | None = None,
 ) -> Report:
     """Check that `candidate`, from any converter, gives the answers of `reference` in real fp16.
 
-    Raises `VerificationError` if it does not.
+    An fp16 model that is given alone is judged against itself widened to fp32. Raises `VerificationError` if the
+    check fails.
     """
     with open_workspace(checked_config(config)) as workspace:
         return _unless_failed(compare_graphs(workspace, reference, candidate, samples))

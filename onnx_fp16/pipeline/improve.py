@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,15 @@ from onnx_fp16.pipeline.candidate import Candidate, apply, convert, verify
 from onnx_fp16.pipeline.optimised import optimise
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
-from onnx_fp16.tuning.repair import repair
+from onnx_fp16.precision.plan import Findings
+from onnx_fp16.precision.planner import Planner
+from onnx_fp16.tuning.beyond_samples import keep_state_updates, repair_probes
+from onnx_fp16.tuning.repair import Repaired, repair
+from onnx_fp16.tuning.trials import ApplyPlan
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.verdict import Verdict
+
+_Search = Callable[[Planner, Findings, Judge, ApplyPlan, Verdict], Repaired]
 
 
 def improve(workspace: Workspace, source: Source, judge: Judge | None, first: Candidate, like: Path) -> Candidate:
@@ -38,17 +45,31 @@ class _Attempts:
     like: Path
 
     def repaired(self, candidate: Candidate) -> Candidate:
+        config = self.workspace.config
+        if not (config.repair and config.fp16) or candidate.verdict is None or candidate.verdict.backend.fault:
+            return candidate
+        for search in (keep_state_updates, repair, repair_probes):
+            candidate = self.after(search, candidate)
+        return candidate
+
+    def after(self, search: _Search, candidate: Candidate) -> Candidate:
         workspace, graph, verdict = self.workspace, candidate.graph, candidate.verdict
-        if verdict is None or not verdict.needs_repair or not (workspace.config.repair and workspace.config.fp16):
+        assert verdict
+        if not (verdict.needs_repair or verdict.missed) or (search is repair_probes and candidate.fails):
             return candidate
         with workspace.stage("repair"):
-            found = repair(
-                graph.planner, candidate.findings, self.judge, partial(apply, workspace, graph), verdict.outcome
-            )
+            found = search(graph.planner, candidate.findings, self.judge, partial(apply, workspace, graph), verdict)
+        best = candidate
         if found.findings is not candidate.findings:
-            candidate.discard()
-            candidate = verify(workspace, convert(workspace, graph, found.findings, self.like), self.judge)
-        return replace(candidate, repair_runs=found.runs)
+            if candidate.fails:
+                candidate.discard()  # Before the next is written, so that only one takes disk space.
+            best = verify(workspace, convert(workspace, graph, found.findings, self.like), self.judge)
+            if best.fails and not candidate.fails:
+                best.discard()
+                best = candidate
+            else:
+                candidate.discard()
+        return replace(best, repair_runs=candidate.repair_runs + found.runs)
 
     def with_fewer_fusions(self, fused: Candidate) -> Candidate:
         """`fused` fails. Find out whether its fusions are the cause, and keep as many as can be kept."""

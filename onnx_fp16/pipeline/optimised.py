@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx_fp16.errors import warn
 from onnx_fp16.graph import edit
@@ -16,6 +17,7 @@ from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.tuning.overflow import findings_from_ranges
 from onnx_fp16.tuning.ranges import Range, measure_ranges
+from onnx_fp16.tuning.streams import rescale_streams
 from onnx_fp16.verification.judge import Judge
 
 
@@ -39,8 +41,13 @@ def optimise(workspace: Workspace, source: Source, judge: Judge | None, without:
     config, target, original = workspace.config, workspace.target, source.canonical
     level, notes = config.optimization_level, []
     if level and target.half.tensor_type in original.types.values():
-        notes.append(f"The model already has {target.half.label} values, so its graph was not optimised.")
+        label = target.half.label
+        notes.append(f"The model already has {label} values, so its graph was not optimised. --reconvert starts anew.")
         level = 0
+    if source.half_io and config.fp16 and config.keep_io_types:
+        inputs = {value.name for value in original.model.graph.input}
+        kept = [name for name in source.half_io if name in inputs or not config.output_dtype]
+        config = replace(config, half_io=[*config.half_io, *map(glob.escape, kept)])
 
     with workspace.stage("optimise"):
         context = Context(edit.copy(original.model), original.selection.protected, workspace.scratch)
@@ -60,5 +67,11 @@ def optimise(workspace: Workspace, source: Source, judge: Judge | None, without:
     if judge and config.fp16:
         with workspace.stage("ranges"):
             ranges = measure_ranges(judge, planner.flow)
+            streams = rescale_streams(planner, ranges, workspace.scratch) if config.converter == "native" else None
+            if streams:
+                planner = Planner(streams.model, config, original.selection, target)
+                ranges = measure_ranges(judge, planner.flow)
+                changes = changes | {rescale_streams.__name__: len(streams.notes)}
+                notes += streams.notes
             findings = findings_from_ranges(planner, ranges, may_rescale=config.converter == "native")
     return Optimised(planner, changes, fused.counts, notes, ranges, findings)

@@ -19,9 +19,8 @@ from onnx_fp16.targets import HalfType
 def rescaled_nodes(flow: Flow, plan: Plan) -> Iterator[RescaledNode]:
     for step in flow.steps:
         if rescale := plan.rescaled.get(step.key):
-            at = rescale.weight
-            weight_shift, input_shift = rescale.shifts[at], rescale.shifts[1 - at]
-            yield RescaledNode(walk.label(step.node), step.inputs[at], weight_shift, input_shift, rescale.reason)
+            label, weight = walk.label(step.node), step.inputs[rescale.positions[1]]
+            yield RescaledNode(label, weight, rescale.weight_shift, rescale.input_shift, rescale.reason)
 
 
 def kept_nodes(facts: Facts, plan: Plan) -> Iterator[KeptNode]:

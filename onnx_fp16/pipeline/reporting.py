@@ -99,6 +99,7 @@ def _unverified(
         bytes_before=source.loaded.size,
         bytes_after=size,
         fp32_weights=[weight.name for weight in census.fp32_weights(weights)],
+        notes=list(source.notes),
         warnings=workspace.warnings,
         seconds=workspace.stage.seconds,
     )
@@ -106,12 +107,9 @@ def _unverified(
 
 def _with_verdict(report: Report, verdict: Verdict, diagnosis: Diagnosis) -> Report:
     backend, evidence, bad_step = verdict.backend, verdict.evidence, diagnosis.first_bad_step
-    notes = list(evidence.notes)
+    notes = [*report.notes, *evidence.notes]
     if backend.method == "webgpu":
         notes.append(_WEBGPU_NOTE)
-    if evidence.probes:
-        names = dict.fromkeys(probe.name for probe in evidence.probes)
-        notes.append(f"Outputs also had to be finite on {' and '.join(names)}.")
     for line in verdict.warnings:
         warn(line)
     failures = verdict.failures(bad_step)
@@ -125,6 +123,8 @@ def _with_verdict(report: Report, verdict: Verdict, diagnosis: Diagnosis) -> Rep
         outputs=verdict.outputs,
         excused=verdict.excused,
         stepwise=verdict.outcome.stepwise,
+        spans=verdict.spans,
+        probes=verdict.probes,
         failures=failures,
         first_bad_node=walk.label(bad_step.node) if bad_step else None,
         runtime={"version": backend.version, "device": backend.device},

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.errors import warn
 from onnx_fp16.graph.canonical import Canonical, canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.pipeline.workspace import Workspace
+from onnx_fp16.precision.widen import widen
 from onnx_fp16.runtime.providers import choose_backend
 from onnx_fp16.samples.given import SampleSource, named_paths
 from onnx_fp16.storage.reader import Loaded, load
@@ -24,6 +27,9 @@ class Source:
     loaded: Loaded
     canonical: Canonical
     samples: SampleSource | None
+    half_io: tuple[str, ...] = ()
+    """The inputs and outputs that had the half type before the model was widened."""
+    notes: tuple[str, ...] = ()
 
     @property
     def files(self) -> list[Path]:
@@ -40,7 +46,25 @@ def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> So
             model, samples = export_module(model, samples, workspace.scratch.folder, verify=workspace.config.verify)
     with workspace.stage("load"):
         loaded = model if isinstance(model, Loaded) else load(model, workspace.scratch)
-        return Source(loaded, canonicalise(loaded, workspace.config), samples)
+        wide = widened(workspace, loaded, samples, workspace.config) if workspace.config.reconvert else None
+        return wide or Source(loaded, canonicalise(loaded, workspace.config), samples)
+
+
+def widened(
+    workspace: Workspace, loaded: Loaded, samples: SampleSource | None, config: OptimizationConfig | None = None
+) -> Source | None:
+    """The model with all its half-precision values in fp32. None if it has none."""
+    label = workspace.target.half.label
+    found = widen(loaded.model, workspace.target.half, workspace.scratch)
+    if found is None:
+        return None
+    if found.damaged:
+        listed = "; ".join(f"{name!r} {damage}" for name, damage in list(found.damaged.items())[:3])
+        more = f"; and {len(found.damaged) - 3} more" if len(found.damaged) > 3 else ""
+        warn(f"Widening cannot recover what an earlier conversion lost: {listed}{more}. Only the fp32 model has that.")
+    note = f"The reference is the model itself, widened to fp32. Its weights stay as they were rounded to {label}."
+    canonical = canonicalise(replace(loaded, model=found.model), config)
+    return Source(loaded, canonical, samples, found.half_io, (note,))
 
 
 def is_torch_module(model: object) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.errors import InputError
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.selection import Selection
 from onnx_fp16.pipeline import reporting
@@ -15,7 +16,7 @@ from onnx_fp16.pipeline.candidate import convert, verify
 from onnx_fp16.pipeline.diagnosis import diagnose
 from onnx_fp16.pipeline.improve import improve
 from onnx_fp16.pipeline.optimised import optimise
-from onnx_fp16.pipeline.source import Source, export, make_judge
+from onnx_fp16.pipeline.source import Source, export, make_judge, widened
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.report import Report
@@ -53,12 +54,21 @@ def convert_graph(
 
 
 def compare_graphs(
-    workspace: Workspace, reference: ModelSource, candidate: ModelSource, samples: SampleSource | None
+    workspace: Workspace, reference: ModelSource, candidate: ModelSource | None, samples: SampleSource | None
 ) -> Report:
-    """Judge a model from any converter. Settings that steer a conversion play no part."""
+    """Judge a model from any converter. Settings that steer a conversion play no part.
+
+    Without a `candidate`, the reference is the candidate, and is judged against itself widened to fp32.
+    """
     with workspace.stage("load"):
-        loaded, converted = load(reference, workspace.scratch), load(candidate, workspace.scratch)
-        source = Source(loaded, canonicalise(loaded), samples)
+        loaded = load(reference, workspace.scratch)
+        if candidate is not None:
+            source, converted = Source(loaded, canonicalise(loaded), samples), load(candidate, workspace.scratch)
+        elif wide := widened(workspace, loaded, samples):
+            source, converted = wide, loaded
+        else:
+            label = workspace.target.half.label
+            raise InputError(f"{loaded.name} has no {label} values to judge. Name the {label} model after it.")
         if converted.path is None:  # It must be seen to load from a file.
             path = workspace.scratch.folder / "candidate.onnx"
             write(converted.model, path)

@@ -52,7 +52,7 @@ def saturate(facts: Facts, plan: Plan, scratch: Scratch) -> None:
     for name, stand_in in plan.saturated.items():
         tensor = facts.constants[name]
         was_reference, values = tensors.is_reference(tensor), tensors.to_array(tensor)
-        beyond = np.isfinite(values) & (np.abs(values) > facts.half.largest)
+        beyond = np.isfinite(values) & (np.abs(values) >= facts.half.largest)
         tensors.assign(tensor, np.where(beyond, np.copysign(np.float32(stand_in), values), values))
         if was_reference:
             scratch.spill(tensor)
@@ -216,7 +216,7 @@ class _Conversion:
         # With a Cast in between, onnxruntime does not fold the factor into the product as a half-precision alpha.
         step.node.output[0] = self.build.names.fresh(f"{step.key}_scaled")
         widened = self.cast(step.node.output[0], False, step.key)
-        self.times_power_of_two(widened, sum(rescale.shifts), step.key, output=step.key)
+        self.times_power_of_two(widened, rescale.total, step.key, output=step.key)
 
     def deliver_outputs(self) -> dict[str, str]:
         """Bring each output to its type. Returns the renaming that gives the results their names back."""

@@ -32,7 +32,7 @@ def find_extremes(facts: Facts) -> list[Extreme]:
     sources = [
         name
         for name, stats in facts.stats.items()
-        if (stats.peak > facts.half.largest or stats.has_infinity) and name not in flow.inputs
+        if (facts.reaches_the_limit(name) or stats.has_infinity) and name not in flow.inputs
     ]
     if not sources:
         return []
@@ -47,13 +47,14 @@ def find_extremes(facts: Facts) -> list[Extreme]:
     for steps in flow.regions(touched, links):
         reached = frozenset(name for step in steps for name in links(step))
         own = sorted(name for name in reached if name in facts.stats)
-        peak = max((facts.stats[name].peak for name in own if facts.is_too_big(name)), default=0.0)
+        peak = max((facts.stats[name].peak for name in own if facts.reaches_the_limit(name)), default=0.0)
         if _are_far_bounds(facts, steps, reached):
             stand_in: float | None = facts.half.largest
         else:
             taken = max(smaller_masks.get(name, 0.0) for name in reached)
             stand_in = masks.stand_in(facts, own, steps, reached, taken)
-        found.append(Extreme(own, peak, steps, reached, stand_in))
+        if stand_in or peak != facts.half.largest:  # Otherwise it is a real value that just fits.
+            found.append(Extreme(own, peak, steps, reached, stand_in))
     return found
 
 

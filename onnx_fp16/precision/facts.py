@@ -49,6 +49,10 @@ class Facts:
     def is_too_big(self, value: str) -> bool:
         return value in self.stats and self.stats[value].peak > self.half.largest
 
+    def reaches_the_limit(self, value: str) -> bool:
+        """Whether the tensor is too big, or holds the largest value, to which other converters clamp their masks."""
+        return value in self.stats and self.stats[value].peak >= self.half.largest
+
     def is_too_small(self, value: str) -> bool:
         """Whether rounding the tensor to subnormals would cost over 2e-3 of its norm."""
         return value in self.stats and 0 < self.stats[value].rms < self.half.smallest_normal / 8

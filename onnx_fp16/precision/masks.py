@@ -94,12 +94,20 @@ def reach_of_masks_that_fit(facts: Facts) -> dict[str, float]:
     """For masks such as -1e4, which need no stand-in: how large each value that holds them can get."""
     sources = {}
     for name, stats in facts.stats.items():
-        if _FAR <= stats.peak <= facts.half.largest and name not in facts.flow.inputs:
-            magnitudes = np.abs(_large_elements(facts, name))
-            if magnitudes.min() > 0.9 * stats.peak:  # Otherwise it is a table of real values.
-                sources[name] = _Reach(stats.peak, stats.peak, _has_ordinary_elements(facts, name))
+        if stats.peak < facts.half.largest and name not in facts.flow.inputs and _has_one_large_value(facts, name):
+            sources[name] = _Reach(stats.peak, stats.peak, _has_ordinary_elements(facts, name))
     reaches = _follow(facts, sources, set(carriers(facts, sources)))
     return {name: reach.most for name, reach in reaches.items() if reach.is_selected}
+
+
+def is_stored_mask(facts: Facts, name: str) -> bool:
+    """Whether the tensor holds one large value among ordinary ones."""
+    return _has_one_large_value(facts, name) and _has_ordinary_elements(facts, name)
+
+
+def _has_one_large_value(facts: Facts, name: str) -> bool:
+    peak = facts.stats[name].peak
+    return peak >= _FAR and bool(np.abs(_large_elements(facts, name)).min() > 0.9 * peak)
 
 
 def _follow(facts: Facts, sources: Mapping[str, _Reach], carrying: set[Step]) -> dict[str, _Reach]:
@@ -132,7 +140,7 @@ def _after(facts: Facts, step: Step, reaches: Mapping[str, _Reach]) -> _Reach | 
     if step.op in ("Mul", "Div"):
         if len(others) != 1:
             return None
-        if step.op == "Mul" and _holds_flags(facts, others[0]):
+        if step.op == "Mul" and holds_flags(facts, others[0]):
             return _Reach(least, most, True)
         factor = abs(facts.flow.scalar(others[0]) or 0)
         if not 0 < factor < math.inf:
@@ -170,7 +178,7 @@ def _is_far(facts: Facts, name: str) -> bool:
     return name in facts.stats and facts.stats[name].peak >= _FAR
 
 
-def _holds_flags(facts: Facts, value: str) -> bool:
+def holds_flags(facts: Facts, value: str) -> bool:
     """Whether the graph shows that the value holds only zeros and ones, or their negatives."""
     flow = facts.flow
     pending, seen = [value], set()

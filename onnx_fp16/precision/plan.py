@@ -21,15 +21,21 @@ class Keep:
 class Rescale:
     """A product runs in fp16 on operands times 2**-shift, and is scaled back in fp32."""
 
-    shifts: tuple[int, int]
-    """For the first two inputs."""
-    weight: int
-    """Which of the two is the weight."""
+    positions: tuple[int, int, int]
+    """Where the node reads its computed input, its weight and its bias."""
+    input_shift: int
+    weight_shift: int
     reason: str
 
+    @property
+    def total(self) -> int:
+        return self.input_shift + self.weight_shift
+
     def shift_of_input(self, position: int) -> int:
-        """A bias, which is the third input, is shifted as the product is."""
-        return self.shifts[position] if position < 2 else sum(self.shifts)
+        """A bias is shifted as the product is."""
+        return dict(zip(self.positions, (self.input_shift, self.weight_shift, self.total), strict=True)).get(
+            position, 0
+        )
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ class Planner:
             is_read_in_half = any(step in self.facts.flexible and step.key not in kept for step in extreme.steps)
             is_weight = any(name in self.flow.stored and self.flow.stored[name].size > 1 for name in extreme.sources)
             if extreme.stand_in and (is_read_in_half or (strict and is_weight)):
-                found |= dict.fromkeys(filter(self.facts.is_too_big, extreme.sources), extreme.stand_in)
+                found |= dict.fromkeys(filter(self.facts.reaches_the_limit, extreme.sources), extreme.stand_in)
         return found
 
     def _warn_of_interface(self) -> None:

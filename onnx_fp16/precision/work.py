@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import MATRIX
-from onnx_fp16.graph.shapes import likely_shapes
+from onnx_fp16.graph.shapes import Shape, likely_shapes
 from onnx_fp16.targets import HalfType
 
 _NOMINAL_AXIS = 128
@@ -55,18 +55,21 @@ def multiply_adds(step: Step, extents: Mapping[str, Extent]) -> float:
     return math.sqrt(first.size * second.size * result.size)  # Exact for two matrices.
 
 
-def estimate_work(
-    flow: Flow, half: HalfType, input_shapes: Mapping[str, Sequence[int]] | None = None
-) -> dict[str, float]:
-    """Work by step without running the model. By default for a batch of one, with other dynamic axes at 128."""
-    given = input_shapes or {}
+def estimate_work(flow: Flow, half: HalfType) -> dict[str, float]:
+    """Work by step without running the model, for a batch of one with other dynamic axes at 128."""
+    return work_from_shapes(flow, half, shapes_for(flow, {}))
 
+
+def shapes_for(flow: Flow, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
     def size_of_axis(name: str, axis: int) -> int:
-        if axis < len(given.get(name, ())):
-            return given[name][axis]
+        if axis < len(input_shapes.get(name, ())):
+            return input_shapes[name][axis]
         return _NOMINAL_AXIS if axis else 1
 
-    shapes = likely_shapes(flow.model, size_of_axis)
+    return likely_shapes(flow.model, size_of_axis)
+
+
+def work_from_shapes(flow: Flow, half: HalfType, shapes: Mapping[str, Shape]) -> dict[str, float]:
     work = {}
     for step in matrix_steps(flow, half):
         extents = {}

@@ -52,6 +52,16 @@ class Stepwise:
 
 
 @dataclass(frozen=True)
+class ProbeResult:
+    """A sample that was changed as traffic changes."""
+
+    input: str
+    name: str
+    error: float
+    passed: bool
+
+
+@dataclass(frozen=True)
 class KeptNode:
     """A node that computes in fp32."""
 
@@ -101,6 +111,8 @@ class Report:
     outputs: dict[str, OutputError] = field(default_factory=dict)
     excused: list[Excuse] = field(default_factory=list)
     stepwise: list[Stepwise] = field(default_factory=list)
+    spans: dict[str, str] = field(default_factory=dict)
+    probes: list[ProbeResult] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     first_bad_node: str | None = None
     fp16_weight_share: float

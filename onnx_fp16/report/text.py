@@ -77,6 +77,7 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
     weights, work = share_text(report.fp16_weight_share), share_text(report.fp16_flop_share)
     yield "In fp16", [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"]
     yield "Error", _errors(report)
+    yield "Checked span", _spans(report.spans)
     yield "Step by step", [stepwise_text(run) for run in report.stepwise]
     yield "Excused", _excused(report.excused)
     yield "Kept in fp32", _kept(report.kept_fp32)
@@ -106,6 +107,11 @@ def _errors(report: Report) -> list[str]:
     if rest := ranked[_OUTPUTS:]:
         lines.append(f"{len(rest)} more outputs, at most {figure_text(max(found.relative_l2 for _, found in rest))}")
     return lines
+
+
+def _spans(spans: dict[str, str]) -> list[str]:
+    lines = [f"{name}: {span}" for name, span in spans.items()]
+    return lines if len(lines) <= _OUTPUTS else [*lines[:_OUTPUTS], f"{len(lines) - _OUTPUTS} more inputs"]
 
 
 def _excused(excused: list[Excuse]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,12 +41,21 @@ class Scratch:
                     self._settled[key] = self._append(tensor)
                 tensors.refer(tensor, self._settled[key])
 
+    def widen(self, tensor: TensorProto) -> None:
+        """Make a reference to half-precision values one to the same values in fp32."""
+        where = self._write(chunk.astype("<f4").data for chunk in tensors.value_chunks(tensor))
+        tensors.refer(tensor, where)
+        tensor.data_type = TensorProto.FLOAT
+
     def _append(self, tensor: TensorProto) -> tensors.Span:
+        return self._write(tensors.chunks(tensor))
+
+    def _write(self, chunks: Iterable[memoryview]) -> tensors.Span:
         path = self.folder / "tensors"
         with path.open("ab") as stream:
             stream.write(bytes(-stream.tell() % _ALIGNMENT))
             offset = stream.tell()
-            for chunk in tensors.chunks(tensor):
+            for chunk in chunks:
                 stream.write(chunk)
             return tensors.Span(str(path), offset, stream.tell() - offset)
 

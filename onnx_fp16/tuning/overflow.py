@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator, Mapping
 
 from onnx_fp16.graph.flow import Step
-from onnx_fp16.graph.operators import MOVES, PRODUCTS, SIZES
+from onnx_fp16.graph.operators import LINEAR_INPUTS, MOVES, SIZES
+from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Findings, Keep, Rescale
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.targets import HalfType
@@ -98,21 +99,20 @@ def _rescale(planner: Planner, step: Step, peaks: Mapping[str, float], reason: s
     """The powers of two that bring a product with a weight into range. None if there are none."""
     facts, half = planner.facts, planner.facts.half
     limit = half.largest / HEADROOM
-    weight_positions = [at for at, name in enumerate(step.inputs[:2]) if name in facts.weights]
-    if step.op not in PRODUCTS or len(weight_positions) != 1 or step.key in planner.allowed:
+    positions = linear_positions(facts, step)
+    if positions is None or step.key in planner.allowed:
         return None
-    (at,) = weight_positions
-    weight = step.inputs[at]
-    input_peak, output_peak = peaks.get(step.inputs[1 - at], 0.0), peaks.get(step.key, 0.0)
+    weight = step.inputs[positions[1]]
+    input_peak, output_peak = peaks.get(step.inputs[positions[0]], 0.0), peaks.get(step.key, 0.0)
     if not limit < max(input_peak, output_peak) < _LARGEST_RESCALED or peaks.get(weight, 0) > limit:
         return None
 
     # First bring the input into range, which shrinks the output too.
     input_shift = 0
     if input_peak > limit:
-        input_shift = _bits_over(input_peak, limit) + _SPARE_BITS
-    needed = _bits_over(output_peak / 2**input_shift, limit)
-    wanted = _bits_over(output_peak * 2**_SPARE_BITS / 2**input_shift, limit)
+        input_shift = bits_over(input_peak, limit) + _SPARE_BITS
+    needed = bits_over(output_peak / 2**input_shift, limit)
+    wanted = bits_over(output_peak * 2**_SPARE_BITS / 2**input_shift, limit)
 
     # Shifting the weight costs nothing at run time, so it takes as much of the rest as it can without losing digits.
     weight_shift = 0
@@ -126,10 +126,22 @@ def _rescale(planner: Planner, step: Step, peaks: Mapping[str, float], reason: s
 
     if input_peak / 2**input_shift < half.smallest_normal * 2**_SPARE_BITS:
         return None  # The input would lose its digits.
-    shifts = (weight_shift, input_shift) if at == 0 else (input_shift, weight_shift)
-    return Rescale(shifts, at, reason)
+    return Rescale(positions, input_shift, weight_shift, reason)
 
 
-def _bits_over(peak: float, limit: float) -> int:
+def linear_positions(facts: Facts, step: Step) -> tuple[int, int, int] | None:
+    """Where a product reads its computed input, its weight and its bias. None for any other step."""
+    if step.op not in LINEAR_INPUTS:
+        return None
+    first, second, bias = LINEAR_INPUTS[step.op]
+    is_weight = [
+        name in facts.weights or name in facts.flow.stored for name in (step.inputs[first], step.inputs[second])
+    ]
+    if is_weight == [False, True]:
+        return first, second, bias
+    return (second, first, bias) if is_weight == [True, False] else None
+
+
+def bits_over(peak: float, limit: float) -> int:
     """By how many bits a peak must be shifted to come under the limit."""
     return math.ceil(math.log2(peak / limit)) if peak > limit else 0

@@ -17,6 +17,8 @@ from onnx_fp16.verification.judge import Judge
 _SINGULAR_AT_ZERO = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
 """For each operator, the position of the input that must not become zero."""
 
+_NEARLY_ALL = 0.8
+
 
 @dataclass(frozen=True)
 class Range:
@@ -63,6 +65,9 @@ def measure_ranges(judge: Judge, flow: Flow) -> dict[str, Range]:
         for done, sample in enumerate(samples):
             advance("measure ranges", done, len(samples))
             for name, found in taps.read(runner, sample.feed.load()).items():
+                if name in greatest and sample.change and sample.change.is_margin:
+                    # The probe is the headroom, so its peaks count only if they come close to overflowing.
+                    found[found < _NEARLY_ALL * judge.target.half.largest] = -np.inf
                 greatest[name] = np.fmax(greatest.get(name, found), found)
 
     ranges = {}

@@ -12,7 +12,7 @@ ranked by how much error they cause for what it costs to keep them in fp32.
 For example, suppose that the first half of a graph alone scores 3 and the second 0.2. Only the first is split
 further. If its quarters score 2.9 and 0.3, the quarter with 2.9 is split again, and so on down to a few nodes.
 
-All figures are the judge's scores, on which 1 is the tolerance. The invariant is that `_Search.best` always holds
+All figures are the judge's scores, on which 1 is the tolerance. The invariant is that `Search.best` always holds
 the best findings so far, so the search can stop wherever the budget of runs ends.
 """
 
@@ -30,8 +30,7 @@ from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.tuning.pieces import Piece, total_cost
 from onnx_fp16.tuning.trials import ApplyPlan, OutOfRuns, Trials
 from onnx_fp16.verification.judge import Judge
-from onnx_fp16.verification.outcome import Outcome
-from onnx_fp16.verification.verdict import AIM
+from onnx_fp16.verification.verdict import AIM, Verdict
 
 _FORECAST = 0.7  # The score that the pieces left in the half type may be expected to give on other inputs.
 _BARELY = 0.75  # A pass with a higher score is worth more to improve.
@@ -51,13 +50,15 @@ class Repaired:
     runs: int
 
 
-def repair(planner: Planner, findings: Findings, judge: Judge, apply: ApplyPlan, outcome: Outcome) -> Repaired:
-    """`outcome` is that of the plan made from `findings`, which fails, or passes only narrowly."""
-    flow, half = planner.flow, planner.facts.half
+def repair(planner: Planner, findings: Findings, judge: Judge, apply: ApplyPlan, verdict: Verdict) -> Repaired:
+    """`verdict` is that of the plan made from `findings`. Nothing changes unless it fails, or passes only narrowly."""
+    flow, half, outcome = planner.flow, planner.facts.half, verdict.outcome
+    if not verdict.needs_repair:
+        return Repaired(findings, 0)
     if any(in_half(flow, step, half) for step in matrix_steps(flow, half)):
         # The model was converted before, and this is why its ends were left in fp32.
         return Repaired(findings.keeping({step.key: LEFT for step in planner.steps}), 0)
-    search = _Search(Trials(planner, findings, judge, apply, outcome), outcome.score)
+    search = Search(Trials(planner, findings, judge, apply, outcome), outcome.score)
     with suppress(OutOfRuns):
         if outcome.score > 1:
             search.bring_within_tolerance()
@@ -74,7 +75,7 @@ class _Goal:
     """What the risks of all pieces in the half type may add up to. Without this, a lucky run would decide."""
 
 
-class _Search:
+class Search:
     def __init__(self, trials: Trials, score: float) -> None:
         self.trials = trials
         self.whole = Piece(trials.units, score)
@@ -104,6 +105,29 @@ class _Search:
             score = self.trials.score(findings, give_up_above=lowest)
             if score < lowest:
                 self.best, lowest = findings, score
+
+    def buy_down(self, affordable: float) -> None:
+        """Bring probes within the tolerance, or much nearer to it, if that costs no more than is affordable."""
+        trials = self.trials
+        self.floor = trials.score(trials.keeping([self.whole]))
+        if self.floor > self.whole.score / 2:
+            return
+        ranked = [piece for piece in self.locate(runs=trials.budget - 5) if piece.score > AIM]
+        chosen: list[Piece] = []
+        for piece in ranked:
+            if total_cost([*chosen, piece]) <= affordable:
+                chosen.append(piece)
+        # What is left in the half type would spoil the result anyway.
+        if self.risk([piece for piece in ranked if piece not in chosen]) > self.risk([self.whole]) / 4:
+            return
+        lowest = self.whole.score
+        for count in sorted({math.ceil(len(chosen) * quarters / 4) for quarters in (1, 2, 3, 4)} - {0}):
+            findings = trials.keeping(chosen[:count])
+            score = trials.score(findings)
+            if score <= max(1, lowest / 2) and score < lowest:
+                self.best, lowest = findings, score
+            if lowest <= _BARELY:
+                break
 
     def bring_within_tolerance(self) -> None:
         all_in_fp32 = self.trials.keeping([self.whole])

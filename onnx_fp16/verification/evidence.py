@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
 from onnx_fp16.runtime.providers import Backend
 from onnx_fp16.samples.given import SampleSource, read_samples
 from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.samples.probes import Change, Probe, make_probes
 from onnx_fp16.samples.scenario import ONCE, Scenario
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.simulation.runner import Runner
@@ -30,6 +31,7 @@ from onnx_fp16.targets import Target
 from onnx_fp16.verification.compare.profile import Profile, Reference, profile_of
 from onnx_fp16.verification.padding import Counted, Padding
 from onnx_fp16.verification.stepwise import find_rollouts
+from onnx_fp16.verification.thinning import is_thinned, thinned
 
 
 class Demand(Enum):
@@ -54,6 +56,10 @@ class Sample:
     demand: Demand = Demand.CLOSE
     is_derived: bool = False
     """Whether it is a rollout or a probe, which is judged alone, and not one of the samples that the verdict names."""
+    change: Change | None = None
+    """Set for a probe."""
+    seconds: float = 0.0
+    """What a run on a probe nominally takes."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ def gather(
     scratch: Scratch,
     with_probes: bool,
 ) -> Evidence:
-    """Run the reference. Synthetic samples always get probes, and the user's own do `with_probes`."""
+    """Run the reference. Unless probes are off, synthetic samples get them, and the user's own do `with_probes`."""
     tolerances = _tolerances(reference, config)
     limits = {
         name: config.tolerance if callable(setting) else setting
@@ -113,9 +119,12 @@ def gather(
             rollouts.append(model.derived(rollout.name, rollout.feed, rollout.expected, demand, rollout.scenario))
 
         probes = []
-        if with_probes or not given:
-            for name, feed, outputs in synthesiser.probes(model.run, samples[0].feed.load()):
-                probes.append(model.derived(name, feed, _not_finite(outputs), Demand.FINITE))
+        if config.probes and (with_probes or not given):
+            advance("run the fp32 model on probes")
+            states = {name for rollout in found if rollout.is_certain for name in rollout.scenario.states}
+            feeds = [run.feed for run in runs]
+            for probe in make_probes(reference, target.half, synthesiser.inputs, model.run, feeds, states):
+                probes.append(model.probe(probe, padding, samples[0].profiles))
     origin = "given" if given else "synthetic"
     return Evidence(samples, rollouts, probes, origin, tolerances, limits, model.slowest, notes)
 
@@ -164,7 +173,7 @@ class _Reference:
         for number, (feed, outputs) in enumerate(self._synthesiser.samples(run_without_nan), 1):
             runs.append(_Run(f"synthetic sample {number}", OnDisk(feed, self._scratch), OnDisk(outputs, self._scratch)))
         if self._synthesiser.has_noise_for_signals:
-            warn("Synthetic noise understates the error on real images and audio, by about 3×. Give --samples.")
+            warn("Synthetic input often understates the error on real images and audio. Give --samples.")
         return runs
 
     def as_samples(self, runs: list[_Run], padding: Padding) -> list[Sample]:
@@ -182,12 +191,40 @@ class _Reference:
             profiles[output] = _pooled_profile(output, samples)
         return samples
 
-    def derived(self, name: str, feed: Feed, outputs: Outputs, demand: Demand, scenario: Scenario = ONCE) -> Sample:
+    def derived(
+        self,
+        name: str,
+        feed: Feed,
+        outputs: Outputs,
+        demand: Demand,
+        scenario: Scenario = ONCE,
+        counted: Counted | None = None,
+    ) -> Sample:
         profiles: dict[str, Profile] = {}
         stored = (OnDisk(values, self._scratch) for values in (feed, outputs))
-        sample = Sample(name, next(stored), next(stored), profiles, {}, scenario, demand, is_derived=True)
+        sample = Sample(name, next(stored), next(stored), profiles, counted or {}, scenario, demand, is_derived=True)
         profiles.update({output: _pooled_profile(output, [sample]) for output in outputs})
         return sample
+
+    def probe(self, probe: Probe, padding: Padding, usual: Mapping[str, Profile]) -> Sample:
+        """`usual` has the profiles of the samples."""
+        counted, outputs = padding.counted(probe.feed, probe.outputs), dict(probe.outputs)
+        for name, value in probe.outputs.items():
+            if not isinstance(value, np.ndarray):
+                continue
+            if probe.change.rows is not None:  # A row that is all padding has no right answer.
+                counted[name] = counted.get(name, np.True_) & _in_rows(value, probe.change.rows)
+            if is_thinned(value):
+                outputs[name] = thinned(value)
+                if name in counted:
+                    counted[name] = thinned(np.broadcast_to(counted[name], value.shape))
+        sample = self.derived(f"the probe {probe.change.name}", probe.feed, outputs, Demand.FINITE, counted=counted)
+        # On a near-silent input all scores may be alike. Their order then matters no more than it does on the samples.
+        profiles = {
+            name: replace(own, typical_spread=max(own.typical_spread, usual[name].typical_spread))
+            for name, own in sample.profiles.items()
+        }
+        return replace(sample, profiles=profiles, change=probe.change, seconds=probe.seconds)
 
     def _refuse_nan(self, outputs: Outputs, counted: Counted) -> None:
         for name in self._limits:
@@ -208,12 +245,11 @@ def _pooled_profile(output: str, samples: Sequence[Sample]) -> Profile:
     return profile_of(references)
 
 
-def _not_finite(outputs: Outputs) -> Outputs:
-    return {
-        name: value
-        for name, value in outputs.items()
-        if any(array.dtype.kind == "f" and not np.isfinite(array).all() for array in arrays(value))
-    }
+def _in_rows(output: np.ndarray, rows: tuple[bool, ...]) -> np.ndarray:
+    """True in these rows of the output. Nowhere, if its first axis is not the batch."""
+    if output.shape[:1] != (len(rows),):
+        return np.array(False)
+    return np.reshape(rows, [len(rows)] + [1] * (output.ndim - 1))
 
 
 def _open_reference(reference: Flow, backend: Backend, target: Target, scratch: Scratch) -> Runner:

@@ -15,16 +15,19 @@ from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.runtime.feeds import arrays
 from onnx_fp16.runtime.providers import Backend
 from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.simulation.noise import noise_seeds
 from onnx_fp16.simulation.runner import Instrument, Runner
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.targets import Target
-from onnx_fp16.verification import selections
+from onnx_fp16.verification import selections, stepwise
 from onnx_fp16.verification.compare.choices import Scale
 from onnx_fp16.verification.evidence import Evidence, Sample
 from onnx_fp16.verification.outcome import Outcome, Tally
+
+_UNSTEADY = 1e-2  # For a change of 1e-5 in the input.
 
 
 class Judge:
@@ -39,6 +42,7 @@ class Judge:
     ) -> None:
         self.reference, self.evidence, self.config = reference, evidence, config
         self.backend, self.target, self.scratch = backend, target, scratch
+        self._steady: dict[Sample, bool] = {}
         self._seeds = noise_seeds(reference.model)
         self._selecting = selections.selecting_steps(reference, target.half)
         # A half-precision counter can stall, and its loop never end.
@@ -75,6 +79,22 @@ class Judge:
             with suppress(RunError):  # The choices do not even fit the reference, so the failure stands.
                 return self._with_rows_matched(candidate, chosen) or outcome
         return outcome
+
+    def is_steady(self, probe: Sample) -> bool:
+        """Whether the fp32 model gives nearly the same for nearly the same input. If not, no answer is right."""
+        if probe not in self._steady:
+            feed = probe.feed.load()
+            self._steady[probe] = True
+            if any(value.dtype.kind == "f" and value.size for each in feed.values() for value in arrays(each)):
+                tally = Tally(self.evidence, self.config.atol)
+                with (
+                    suppress(RunError),
+                    Runner(self.reference.model, self.backend.for_references, self.target, self.scratch) as runner,
+                ):
+                    tally.add(probe, probe.expected.load(), runner.run(stepwise.nudged(feed)))
+                errors = tally.outcome(None).by_sample.get(probe, {}).values()
+                self._steady[probe] = all(found.relative_l2 <= _UNSTEADY for found in errors)
+        return self._steady[probe]
 
     def _with_rows_matched(self, candidate: ModelProto, samples: Sequence[Sample]) -> Outcome | None:
         """The outcome with near ties in selections excused. None if the two models do not select alike."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Step
 from onnx_fp16.report import Excuse, Stepwise
 from onnx_fp16.runtime.feeds import Outputs, arrays
-from onnx_fp16.samples.scenario import ONCE, Decoding, Stream
+from onnx_fp16.samples.scenario import Decoding, Stream
 from onnx_fp16.verification import stepwise
 from onnx_fp16.verification.compare import excuses
 from onnx_fp16.verification.compare.error import Difference, broken, difference, new_non_finite
@@ -20,6 +20,7 @@ from onnx_fp16.verification.compare.gates import Finding, Gates
 from onnx_fp16.verification.compare.near_ties import WIDEST_GAP
 from onnx_fp16.verification.evidence import Demand, Evidence, Sample
 from onnx_fp16.verification.selections import Excused
+from onnx_fp16.verification.thinning import thinned
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,14 @@ class Outcome:
                 worst[check.sample] = max(worst[check.sample], check.score)
         return dict(sorted(worst.items(), key=lambda item: -item[1]))
 
+    def as_if_binding(self, samples: Collection[Sample]) -> Outcome:
+        """The outcome on these samples alone, had they demanded the tolerance. It holds copies of them that do."""
+        strict = {sample: replace(sample, demand=Demand.CLOSE) for sample in samples}
+        checks = [
+            replace(each, sample=strict[each.sample], is_binding=True) for each in self.checks if each.sample in strict
+        ]
+        return Outcome(checks, {copy: self.by_sample[sample] for sample, copy in strict.items()})
+
     def exceeded(self, binding: bool) -> list[Check]:
         """The checks of one kind that are above their limit, the worst first."""
         found = [check for check in self.checks if check.is_binding == binding and check.score > 1]
@@ -101,13 +110,12 @@ class Tally:
         for name in self._evidence.tolerances:
             if name not in actual:  # A rollout watches only some outputs.
                 continue
-            overflow = next(_overflows(expected.get(name), actual[name]), None)
+            overflow = next(_overflows(expected[name], actual[name]), None)
             if overflow:
                 differences[name] = broken(overflow)
-            elif name in expected:
-                differences[name] = self._difference(sample, name, expected[name], actual[name])
             else:
-                continue
+                pair = (_as_stored(sample, name, values[name]) for values in (expected, actual))
+                differences[name] = self._difference(sample, name, *pair)
             if name in self._evidence.limits:
                 is_binding = sample.demand is Demand.CLOSE or (sample.demand is Demand.FINITE and bool(overflow))
                 found, limit = differences[name], self._evidence.limits[name]
@@ -153,12 +161,19 @@ class Tally:
             atol = max(atol, stepwise.loudest_level(expected))
         found = difference(expected, actual, atol, profile=profile, counted=sample.counted.get(name), gates=gates)
         if callable(setting):
-            # The user's function was written for what the model returns in one run.
-            return _ask(setting, expected, actual, found) if sample.scenario is ONCE else Difference()
+            # The user's function was written for the user's samples.
+            return Difference() if sample.is_derived else _ask(setting, expected, actual, found)
         if gates and sample.is_derived:
             needed, cause = max(Finding(found.needed, found.cause), gates.worst())
             return replace(found, needed=needed, cause=cause)
         return found
+
+
+def _as_stored(sample: Sample, name: str, value: object) -> object:
+    """The output, thinned if that is how the probe's reference is stored."""
+    if sample.change and isinstance(value, np.ndarray) and value.size > math.prod(sample.expected.shapes.get(name, ())):
+        return thinned(value) if value.ndim else value
+    return value
 
 
 def _overflows(expected: object, actual: object) -> Iterator[str]:

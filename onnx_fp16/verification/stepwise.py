@@ -12,7 +12,7 @@ from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.report import Stepwise
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, arrays
-from onnx_fp16.samples.cost import nominal_seconds
+from onnx_fp16.samples.cost import cost_of
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.scenario import Decoding, Stream, decoding_of
 from onnx_fp16.samples.states import State, find_states
@@ -61,7 +61,7 @@ def find_rollouts(
     certain = [state for state in states if state.is_certain]
 
     def stream(chosen: list[State], is_certain: bool) -> Rollout | None:
-        steps = _STREAM_SECONDS / nominal_seconds(flow, half, feed)
+        steps = _STREAM_SECONDS / cost_of(flow, half, smallest[0].shapes).seconds
         if not is_certain and steps < _FEWEST_STEPS_FOR_A_GUESS:
             return None
         alike = (stored.load() for stored, _ in samples if stored.shapes == smallest[0].shapes)
@@ -120,7 +120,7 @@ def _stream(
     for start in (feed | {name: np.zeros_like(feed[name]) for name in pairs}, feed):
         with suppress(RunError):
             expected = stream.play(run, start)
-            steady = _steady_windows(expected, stream.play(run, _nudged(start)))
+            steady = _steady_windows(expected, stream.play(run, nudged(start)))
             if steady and steady < len(ends):
                 stream = replace(stream, window_ends=ends[:steady], other_feeds=())
                 expected = stream.play(run, start)
@@ -129,17 +129,17 @@ def _stream(
     return None
 
 
-def _nudged(feed: Feed) -> Feed:
+def nudged(feed: Feed) -> Feed:
     floats = {name: value for name, value in feed.items() if isinstance(value, np.ndarray) and value.dtype.kind == "f"}
     return feed | {name: np.asarray(value * (1 + _NUDGE), value.dtype) for name, value in floats.items()}
 
 
-def _steady_windows(expected: Outputs, nudged: Outputs) -> int:
+def _steady_windows(expected: Outputs, changed: Outputs) -> int:
     """For how many windows the fp32 model stays finite, does not explode, and is not chaotic."""
 
     def each_window(name: str) -> Iterator[bool]:
         first_peak = 0.0
-        for window, other in zip(expected[name], nudged[name], strict=True):
+        for window, other in zip(expected[name], changed[name], strict=True):
             if window.dtype.kind != "f" or not window.size:
                 yield window.shape == other.shape
                 continue

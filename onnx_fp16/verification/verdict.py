@@ -10,14 +10,15 @@ from onnx_fp16.errors import InputError, RunError
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow, Step
-from onnx_fp16.report import Excuse, OutputError
+from onnx_fp16.report import Excuse, OutputError, ProbeResult
 from onnx_fp16.runtime.feeds import declared_types, retyped
 from onnx_fp16.runtime.providers import Backend
 from onnx_fp16.runtime.tables import in_first_rows
 from onnx_fp16.storage.reader import Loaded
+from onnx_fp16.verification import spans
 from onnx_fp16.verification.compare import excuses
 from onnx_fp16.verification.compare.error import Difference
-from onnx_fp16.verification.evidence import Evidence
+from onnx_fp16.verification.evidence import Evidence, Sample
 from onnx_fp16.verification.interface import interface_fault
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.outcome import Check, Outcome
@@ -57,7 +58,10 @@ def verify_file(judge: Judge, file: Loaded) -> Verdict:
     except (InputError, RunError) as error:
         cause = str(error).replace(str(file.path), file.path.name).rstrip(".")  # It may lie in a temporary folder.
         return unusable(f"The fp16 model does not {doing}: {cause}.")
-    return Verdict(judge.evidence, judge.backend, Flow(model), judge.compare(model))
+    outcome = judge.compare(model)
+    missed = {check.sample for check in outcome.exceeded(binding=False)}
+    unsteady = frozenset(probe for probe in judge.evidence.probes if probe in missed and not judge.is_steady(probe))
+    return Verdict(judge.evidence, judge.backend, Flow(model), outcome, unsteady)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Verdict:
     flow: Flow | None
     """The model as it was read back from the file. None if it does not load or run."""
     outcome: Outcome
+    unsteady: frozenset[Sample] = frozenset()
+    """The probes that are left out, because they make the fp32 model itself unstable."""
 
     @property
     def is_models_failure(self) -> bool:
@@ -104,16 +110,50 @@ class Verdict:
                     found.append(excuses.excuse(kind, name, count, difference.elements))
         return found + self.outcome.near_ties
 
+    @cached_property
+    def missed(self) -> dict[Sample, Check]:
+        """Each rollout or probe on which the error is too high, whether or not that fails, with its worst check."""
+        found: dict[Sample, Check] = {}
+        for check in sorted(self.outcome.checks, key=lambda check: -check.score):
+            if check.score > 1 and check.sample and check.sample.is_derived and check.sample not in self.unsteady:
+                found.setdefault(check.sample, check)
+        return found
+
     @property
     def warnings(self) -> list[str]:
-        """For each rollout that is only a guess, and on which the candidate drifts."""
-        worst: dict[str, Check] = {}
-        for check in self.outcome.exceeded(binding=False):
-            if check.sample in self.evidence.rollouts:
-                worst.setdefault(_place(check), check)
+        """Where the model stops being right, beyond the samples."""
+        lines: list[str] = []
+        if self.is_models_failure:
+            return lines
+        for sample, check in self.missed.items():
+            if sample.change:
+                lines.append(f"Output {check.output!r} stops being right on {sample.name}: {check.cause}.")
+            else:
+                lines.append(
+                    f"The model may drift. After {sample.name}, output {check.output!r} is wrong: {check.cause}."
+                )
+        return lines
+
+    @property
+    def probes(self) -> list[ProbeResult]:
+        results = []
+        for probe in self._judged_probes:
+            assert probe.change
+            judged = [found for name, found in self.outcome.by_sample[probe].items() if name in self.evidence.limits]
+            error = max((found.relative_l2 for found in judged), default=0.0)
+            results.append(ProbeResult(probe.change.input, probe.name, error, probe not in self.missed))
+        return results
+
+    @property
+    def spans(self) -> dict[str, str]:
+        return spans.describe(
+            [(probe.change, probe not in self.missed) for probe in self._judged_probes if probe.change]
+        )
+
+    @property
+    def _judged_probes(self) -> list[Sample]:
         return [
-            f"Run step by step, the model drifts. After {place}, output {check.output!r} is wrong: {check.cause}."
-            for place, check in worst.items()
+            probe for probe in self.evidence.probes if probe in self.outcome.by_sample and probe not in self.unsteady
         ]
 
     @property
@@ -142,7 +182,7 @@ class Verdict:
             node = first_bad_step.node
             lines.append(f"The first node that goes wrong is {walk.label(node)!r} ({node.op_type}).")
         if failed:
-            lines.append(_tolerance_advice(max(check.needed for check in failed.values())))
+            lines.append(_tolerance_advice(max(check.needed for check in self.outcome.exceeded(binding=True))))
         elif not any(found.shown for found in self._judged):
             lines.append(_NOTHING_SHOWN)
         return lines
@@ -155,7 +195,8 @@ class Verdict:
     def _failed_outputs(self) -> dict[str, Check]:
         """Each output that fails, with its worst check. The worst output comes first."""
         failed: dict[str, Check] = {}
-        for check in self.outcome.exceeded(binding=True):
+        # A gate's figure says little once the error itself is too high.
+        for check in sorted(self.outcome.exceeded(binding=True), key=lambda check: check.sample is None):
             failed.setdefault(check.output, check)
         return failed
 

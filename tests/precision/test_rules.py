@@ -148,3 +148,11 @@ def test_all_that_predicts_a_length_stays_exact(convert):
     model, _ = convert(parse(text, small=matrix(48, 2), w=matrix(48, 96), zero=0, one=1), {"x": X})
     assert runs_in(model, "predict") + runs_in(model, "render") == ["float", "float16"]
     assert stored(model)["small"].dtype == np.float32
+
+
+@pytest.mark.parametrize("perm", ["1,0,2", "1,2,0"])
+@pytest.mark.parametrize("before", ["Tanh", "Atan"])
+def test_a_transposed_batch_before_a_layer_does_not_crash_the_runtime(convert, perm, before):
+    text = f"""(float[A,B,48] x) => (float[?,?,48] y) {{
+        h = MatMul(x, w) a = {before}(h) t = Transpose<perm=[{perm}]>(a) y = MatMul(t, w) }}"""
+    assert convert(parse(text, w=matrix()), {"x": normal(48, 2, 48)})[1].fp16_flop_share == 1

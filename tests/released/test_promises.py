@@ -31,6 +31,8 @@ def test_a_public_name_takes_the_arguments_that_it_took(name, then):
     for part in ("bases", "members"):
         assert set(then.get(part, ())) <= set(now.get(part, ()))
     old, new = then.get("parameters", []), now.get("parameters", [])
+    required = {name for name, _, default in old if default is None}  # These may have gained a default.
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     positional = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
     assert new[: len(positional)] == positional
     assert [parameter for parameter in old if parameter not in new] == []

@@ -38,12 +38,6 @@ def test_tokens_are_seeded_within_the_table_mostly_low_and_padded():
     assert made[0]["attention_mask"].sum(axis=1).tolist() == [64, 39]
 
 
-def test_probes_reach_the_models_limit_and_hold_an_empty_row():
-    long, padded = (feed for _, feed, _ in Synthesiser(Flow(ENCODER), {}).probes(runner(ENCODER), feeds(ENCODER)[0]))
-    assert long["input_ids"].shape == (1, 77)
-    assert padded["attention_mask"].mean(axis=1).tolist() == [1, 0.5, 0]
-
-
 def test_shape_fixes_an_axis_and_a_wrong_name_is_refused():
     assert {feed["input_ids"].shape for feed in feeds(ENCODER, batch=5, seq=7)} == {(5, 7)}
     with pytest.raises(InputError, match="no dynamic axis 'sek'. Did you mean 'seq'"):
@@ -88,3 +82,24 @@ def test_if_none_will_run_samples_are_asked_for(convert):
 def test_an_absurd_size_is_refused(convert):
     with pytest.raises(InputError, match="the limit is 268,435,456"):
         convert(parse("(float[1000000,1000000] x) => (float[?,?] y) { y = Relu(x) }"))
+
+
+def test_a_costly_decoder_gets_a_small_latent():
+    text = """(float[1,4,H,W] z) => (float[1,?,?,?] y) { h = Conv(z, a) u = Resize(h, "", up) y = Conv(u, b) }"""
+    model = parse(text, a=normal(256, 4, 1, 1), b=normal(256, 256, 3, 3), up=[1.0, 1.0, 8.0, 8.0])
+    first, _ = next(Synthesiser(Flow(model), {}).samples(lambda feed: {}))
+    assert first["z"].shape == (1, 4, 16, 16)
+
+
+def test_images_and_audio_have_structure_and_the_range_that_the_graph_expects():
+    image = feeds(parse("(float[1,3,H,W] x) => (float[1,3,H,W] y) { y = Div(x, top) }", top=255.0))[0]["x"]
+    assert 0 <= image.min() < 60 and 200 < image.max() <= 255
+    audio = feeds(parse("(float[1,1,T] x) => (float[1,2,?] y) { y = Conv(x, k) }", k=normal(2, 1, 400)))[0]["x"]
+    assert audio.shape[-1] == 16000 and np.abs(audio).max() < 1
+    for signal in (image, audio):
+        assert np.corrcoef(signal[..., 1:].ravel(), signal[..., :-1].ravel())[0, 1] > 0.8
+
+
+def test_a_constant_that_is_added_dictates_a_size():
+    model = parse("(float[N,T,C] x) => (float[N,T,C] y) { y = Add(x, places) }", places=normal(37, 5))
+    assert feeds(model)[0]["x"].shape[1:] == (37, 5)

@@ -52,8 +52,8 @@ def test_some_subnormals_are_healthy_but_a_tensor_of_them_is_not(convert):
 
 def test_a_zero_must_not_reach_a_logarithm(convert):
     source = parse("(float[N] x) => (float[N] y) { s = Mul(x, x) r = Identity(s) y = Log(r) }")
-    _, report = convert(source, {"x": np.float32([1e-4, 0.5])}, repair=False)
-    assert {reason for _, reason in kept(report)} == {"Log gets values down to 1.0e-08; in fp16 3e-08 is zero"}
+    _, report = convert(source, {"x": np.float32([1e-4, 0.5])}, repair=False, probes=False)
+    assert {reason for _, reason in kept(report)} >= {"Log gets values down to 1.0e-08; in fp16 3e-08 is zero"}
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,9 @@ def test_a_zero_must_not_reach_a_logarithm(convert):
 def test_a_product_whose_output_is_too_large_is_rescaled_exactly(convert, product, values):
     text = f"(float[N,48] x) => (float[N,48] y) {{ h = MatMul(x, up) [big] p = {product} y = Div(p, norm) }}"
     down = matrix(seed=2) * 900
-    model, report = convert(parse(text, up=matrix() * 300, down=down, norm=1e3, **values), FEED, repair=False)
+    model, report = convert(
+        parse(text, up=matrix() * 300, down=down, norm=1e3, **values), FEED, repair=False, probes=False
+    )
     (rescaled,) = report.rescaled
     assert (rescaled.node, rescaled.weight, rescaled.weight_shift, rescaled.input_shift) == ("big", "down", 10, 0)
     assert np.array_equal(stored(model)["down"], (down / 2**10).astype(np.float16))

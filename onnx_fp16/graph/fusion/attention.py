@@ -10,9 +10,9 @@ from onnx import NodeProto
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.fusion.scores import Scores, attention_bias, find_scores, is_same_for_all_heads, scaled_value
-from onnx_fp16.graph.fusion.sizes import Dims, Size
 from onnx_fp16.graph.fusion.view import View
 from onnx_fp16.graph.passes.folding import MAX_BYTES
+from onnx_fp16.graph.sizes import Dims, Size
 from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.storage import tensors
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from onnx_fp16.graph.fusion.size_reads import size_vector
-from onnx_fp16.graph.fusion.sizes import Dims
 from onnx_fp16.graph.fusion.view import View, operand_orders
+from onnx_fp16.graph.sizes import Dims
 
 _MAX_DEPTH = 6
 _WEAKEST_FILL = -1e9  # Adding this much to a score is as good as putting it in the score's place.

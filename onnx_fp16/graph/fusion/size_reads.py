@@ -11,12 +11,12 @@ import numpy as np
 from onnx import NodeProto
 
 from onnx_fp16.graph import walk
-from onnx_fp16.graph.fusion.sizes import Dims, Size
 from onnx_fp16.graph.fusion.view import View
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.graph.passes.duplicates import merge_duplicates
 from onnx_fp16.graph.passes.identities import bypass_identities
+from onnx_fp16.graph.sizes import Dims, Size
 
 _ARITHMETIC = ("Shape", "Gather", "Slice", "Concat", "Unsqueeze", "Squeeze", "Reshape", "Cast", "Where", "Expand")
 

@@ -10,10 +10,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from onnx_fp16.graph import edit, types, walk
-from onnx_fp16.graph.fusion.sizes import Dims, Sizes
 from onnx_fp16.graph.order import sort_nodes
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
+from onnx_fp16.graph.sizes import Dims, Sizes
 from onnx_fp16.graph.stored import Stored, stored_tensors
 
 Pattern = Callable[["View", NodeProto], bool]
@@ -53,7 +53,7 @@ class View:
 
     @cached_property
     def sizes(self) -> Sizes:
-        return Sizes(self.context)
+        return Sizes(self.context.model, self.context.protected)
 
     @cached_property
     def types(self) -> dict[str, str]:

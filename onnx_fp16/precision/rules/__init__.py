@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Keep
-from onnx_fp16.precision.rules import counting, kernels, sums, weights
+from onnx_fp16.precision.rules import counting, digits, kernels, levels, sums, weights
 
 RULES = (
     kernels.without_half_kernel,
@@ -18,6 +18,7 @@ RULES = (
     counting.rounded_values,
     counting.positions,
     counting.output_lengths,
+    counting.phases,
     sums.unstable_operators,
     sums.accumulating_scatters,
     sums.running_totals,
@@ -25,6 +26,12 @@ RULES = (
     sums.sums_until_divided,
     sums.epsilons,
     sums.logs_of_probabilities,
+    levels.power_spectra,
+    levels.pooling_products,
+    levels.undone_normalisations,
+    digits.large_beside_small,
+    digits.differences_of_inputs,
+    digits.compared_with_edges,
 )
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnx_fp16.graph.flow import Step
-from onnx_fp16.graph.operators import COMPARISONS, MATRIX, ROUNDINGS, SIZES, ops
+from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.operators import COMPARISONS, MATRIX, MOVES, ROUNDINGS, SIZES, ops
 from onnx_fp16.graph.types import is_integer
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Keep
 
 _COUNTERS = SIZES | ops("Range NonZero ArgMax ArgMin TopK")
 _GEOMETRY = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1)}
+_TO_AN_ANGLE = MOVES | ops("Add Sub Mul Div Mod Resize Cast Sin Cos")
 _LENGTHS = {"Range": 1, "ConstantOfShape": 0, "Expand": 1, "Tile": 1}
 
 
@@ -67,11 +68,32 @@ def output_lengths(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     lengths = [step.inputs[_LENGTHS[step.op]] for step in flow.steps if step.op in _LENGTHS]
     arithmetic = flow.upstream(lengths, lambda step: step.op not in MATRIX | COMPARISONS | {"NonZero", "TopK"})
     predicted = [step.key for step in arithmetic if _rounds(facts, step) and step.key in facts.activations]
-    predictor = flow.upstream(predicted, lambda step: True, lambda step: [] if step.op in SIZES else step.inputs)
+    keep = Keep("decides a length", "feeds a length that is rounded; off by one, it shifts the output", exact=True)
+    return ((step, keep) for step in _predictor_if_small(flow, predicted))
+
+
+def phases(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """All that predicts the pitch of an oscillator, as in a vocoder, where that is the lesser part of the model."""
+    flow = facts.flow
+    totals = [step.key for step in flow.steps if step.op == "CumSum" and step.writes and step.key in facts.activations]
+    totals = [name for name in totals if _becomes_an_angle(flow, name)]
+    reason = (
+        f"feeds a frequency that is summed into a phase, where an error of {facts.half.rounding_text} keeps growing"
+    )
+    return ((step, Keep("decides a phase", reason, exact=True)) for step in _predictor_if_small(flow, totals))
+
+
+def _becomes_an_angle(flow: Flow, total: str) -> bool:
+    later = flow.downstream([total], lambda step, value: value in step.data and step.op in _TO_AN_ANGLE)
+    return any(step.op in ("Sin", "Cos") for step in later)
+
+
+def _predictor_if_small(flow: Flow, values: list[str]) -> list[Step]:
+    """All steps that the values come from, unless those hold over half of the weights."""
+    predictor = flow.upstream(values, lambda step: True, lambda step: [] if step.op in SIZES else step.inputs)
     own = {name for step in predictor for name in step.inputs if name in flow.stored}
-    if 2 * sum(flow.stored[name].size for name in own) <= sum(stored.size for stored in flow.stored.values()):
-        keep = Keep("decides a length", "feeds a length that is rounded; off by one, it shifts the output", exact=True)
-        yield from ((step, keep) for step in predictor)
+    is_small = 2 * sum(flow.stored[name].size for name in own) <= sum(stored.size for stored in flow.stored.values())
+    return predictor if is_small else []
 
 
 def _rounds(facts: Facts, step: Step) -> bool:

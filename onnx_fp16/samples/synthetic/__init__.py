@@ -1,1 +1,1 @@
-"""Seeded inputs that a model accepts: samples where the user gives none, and probes for token inputs."""
+"""Seeded inputs that a model accepts, for when the user gives no samples."""

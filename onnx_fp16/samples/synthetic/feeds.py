@@ -1,22 +1,26 @@
-"""Makes one feed of given sizes."""
+"""Makes one feed from a recipe: first the size of each axis, and then values that suit each input's role."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.samples.synthetic.roles import Input, Role
+from onnx_fp16.samples.synthetic import textures
+from onnx_fp16.samples.synthetic.roles import Input, Role, image_axes
 
 MAX_ELEMENTS = 2**28
 """In one synthetic feed: a gigabyte of fp32."""
 
-ALONG_TOKENS = (Role.IDS, Role.MASK, Role.POSITIONS)
+_ALONG_TOKENS = (Role.IDS, Role.MASK, Role.POSITIONS)
 _ASSUMED_VOCABULARY = 100
+_HIGHEST_RANK = 32  # numpy's.
+_AUDIO_WORDS = ("audio", "wav", "speech", "pcm", "input_values")
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,9 @@ class Recipe:
 
 def make_feed(inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int], like: Feed | None = None) -> Feed:
     """`fixed` gives sizes by axis name. From the feed `like` comes all that does not run along tokens."""
-    shapes = {spec.name: _shape(spec, inputs, recipe, fixed, like) for spec in inputs}
+    shapes = shapes_of(inputs, recipe, fixed, like)
     total = sum(math.prod(max(size, 1) for size in shape) for shape in shapes.values())
-    if total > MAX_ELEMENTS or any(len(shape) > 32 for shape in shapes.values()):
+    if total > MAX_ELEMENTS or any(len(shape) > _HIGHEST_RANK for shape in shapes.values()):
         raise InputError(
             f"A synthetic sample would have {total:,} elements, and the limit is {MAX_ELEMENTS:,}. "
             "Give --samples, or smaller sizes with --shape."
@@ -46,61 +50,97 @@ def make_feed(inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int],
     tokens = next((shapes[spec.name] for spec in inputs if spec.role is Role.IDS and spec.shape), ())
     length = tokens[-1] if tokens else recipe.length
     rng = np.random.default_rng([recipe.variant, recipe.length])
-    feed = {}
+    feed: Feed = {}
     for spec in inputs:
         shape, given = shapes[spec.name], (like or {}).get(spec.name)
-        if (
-            spec.role in (Role.OTHER, Role.CHOICE)
-            and spec.dtype.kind != "b"
-            and isinstance(given, np.ndarray)
-            and given.size
-        ):
+        is_copied = spec.role in (Role.OTHER, Role.CHOICE) and spec.dtype.kind != "b"
+        if is_copied and isinstance(given, np.ndarray) and given.size:
             values = np.resize(given, shape)
         else:
             values = np.asarray(_values(spec, shape, recipe, length, rng)).astype(spec.dtype)
-        feed[spec.name] = [values, values[::-1].copy() if shape else values] if spec.is_sequence else values
+        feed[spec.name] = values
+        if spec.is_sequence:
+            feed[spec.name] = [values, values[::-1].copy() if shape else values]
     return feed
+
+
+def distinct_feeds(
+    inputs: Sequence[Input], recipes: Iterable[Recipe], fixed: Mapping[str, int], like: Feed | None = None
+) -> Iterator[tuple[Recipe, Feed]]:
+    """Where axes are fixed, many recipes come to the same feed. Those, and feeds that are too large, are left out."""
+    seen = set()
+    for recipe in recipes:
+        outline = (recipe.positive, recipe.filled, *shapes_of(inputs, recipe, fixed, like).values())
+        if outline not in seen:
+            seen.add(outline)
+            with suppress(InputError):
+                yield recipe, make_feed(inputs, recipe, fixed, like)
 
 
 def axis_names(inputs: Sequence[Input]) -> set[str]:
     """What `--shape` can name: an axis by its own name, or as `INPUT:AXIS`."""
-    dynamic = [
-        (spec, axis, size) for spec in inputs for axis, size in enumerate(spec.shape) if not isinstance(size, int)
-    ]
-    return {name for spec, axis, size in dynamic for name in (size, f"{spec.name}:{axis}") if name}
+    names: set[str] = set()
+    for spec in inputs:
+        for axis, size in enumerate(spec.shape):
+            if not isinstance(size, int):
+                names.update(filter(None, (size, f"{spec.name}:{axis}")))
+    return names
 
 
-def _shape(
-    spec: Input, inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int], like: Feed | None
-) -> tuple[int, ...]:
-    others = {size for other in inputs if other.role is not Role.CACHE for size in other.shape if size}
-    token_axes = {size for other in inputs if other.role in ALONG_TOKENS for size in other.shape if size}
-    batch_axes = {other.shape[0] for other in inputs if len(other.shape) > 1 and other.shape[0]}
+def is_audio(spec: Input) -> bool:
+    """Whether a long window slides along the input, or its name says that it is a waveform."""
+    is_one_track = len(spec.shape) in (1, 2) or (len(spec.shape) == 3 and spec.shape[1] in (1, 2))
+    has_audio_name = any(word in spec.name.lower() for word in _AUDIO_WORDS)
+    return is_one_track and not spec.is_setting and (spec.window >= 64 or has_audio_name)
 
-    def size_of(axis: int, size: int | str | None) -> int:
-        if isinstance(size, int):
-            return size
-        word = (size or "").lower()
-        if (given := fixed.get(f"{spec.name}:{axis}", fixed.get(size or ""))) is not None:
-            return given
-        if size and "+" in size and any(term.strip() in fixed for term in size.split("+")):
-            return sum(size_of(axis, int(term) if term.strip().isdigit() else term.strip()) for term in size.split("+"))
+
+def shapes_of(
+    inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int], like: Feed | None = None
+) -> dict[str, tuple[int, ...]]:
+    sizer = _Sizer(inputs, recipe, fixed, like or {})
+    return {spec.name: tuple(sizer.size(spec, *axis) for axis in enumerate(spec.shape)) for spec in inputs}
+
+
+class _Sizer:
+    """Chooses the size of each axis, by the first of its tests that applies."""
+
+    def __init__(self, inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int], like: Feed) -> None:
+        self.inputs, self.recipe, self.fixed, self.like = inputs, recipe, fixed, like
+        self.outside_the_cache = {size for spec in inputs if spec.role is not Role.CACHE for size in spec.shape if size}
+        self.token_axes = {size for spec in inputs if spec.role in _ALONG_TOKENS for size in spec.shape if size}
+        self.batch_axes = {spec.shape[0] for spec in inputs if len(spec.shape) > 1 and spec.shape[0]}
+
+    def size(self, spec: Input, axis: int, declared: int | str | None) -> int:
+        if isinstance(declared, int):
+            return declared
+        recipe, name = self.recipe, declared or ""
+        word, terms = name.lower(), [term.strip() for term in name.split("+")]
+
+        # What the user or the graph says.
+        for key in (f"{spec.name}:{axis}", name):
+            if key in self.fixed:
+                return self.fixed[key]
+        if any(term in self.fixed for term in terms):
+            return sum(self.size(spec, axis, int(term) if term.isdigit() else term) for term in terms)
         if axis in spec.hints:
             return spec.hints[axis]
+
+        # What the axis's name and place suggest.
         leads = axis == 0 and (len(spec.shape) > 1 or spec.role in (Role.LENGTHS, Role.OFFSETS))
-        if "batch" in word or (size in batch_axes and "seq" not in word) or (leads and "seq" not in word):
+        if "batch" in word or ((leads or declared in self.batch_axes) and "seq" not in word):
             return recipe.batch
         if "+" in word or "total" in word:
             return recipe.past + recipe.length
-        if "past" in word or (spec.role is Role.CACHE and size not in others):
+        if "past" in word or (spec.role is Role.CACHE and declared not in self.outside_the_cache):
             return recipe.past
-        if like and spec.role not in ALONG_TOKENS and size not in token_axes and np.ndim(like.get(spec.name, 0)) > axis:
-            return np.shape(like[spec.name])[axis]
+        is_along_tokens = spec.role in _ALONG_TOKENS or declared in self.token_axes
+        if not is_along_tokens and np.ndim(self.like.get(spec.name, 0)) > axis:
+            return np.shape(self.like[spec.name])[axis]
         if "channel" in word or word == "c":
             return 3
-        return recipe.batch if recipe.unnamed_is_batch and not size and spec is not inputs[0] else recipe.length
-
-    return tuple(size_of(axis, size) for axis, size in enumerate(spec.shape))
+        if recipe.unnamed_is_batch and not name and spec is not self.inputs[0]:
+            return recipe.batch
+        return recipe.length
 
 
 def _values(spec: Input, shape: tuple[int, ...], recipe: Recipe, length: int, rng: np.random.Generator) -> np.ndarray:
@@ -120,23 +160,40 @@ def _values(spec: Input, shape: tuple[int, ...], recipe: Recipe, length: int, rn
             return np.linspace(0, length, shape[0], endpoint=False)
         case Role.CHOICE:
             return np.full(shape, spec.choices[recipe.variant % len(spec.choices)])
-    is_setting = all(isinstance(size, int) for size in spec.shape) and len(shape) < 2 and math.prod(shape) <= 4
-    match spec.dtype.kind:
-        case "b" if is_setting:
-            return np.full(shape, recipe.past > 0 if "cache" in spec.name else recipe.variant % 2 == 0)
-        case "b":
-            return rng.random(shape) < 0.5
-        case "O":
-            return rng.choice(["a", "the", "model", "half"], shape)
-        case "i" | "u" if is_setting:
-            return np.full(shape, 1 if recipe.positive else 3)
-        case "i" | "u":
-            return rng.integers(0, 256 if spec.dtype == np.uint8 and not recipe.positive else 2, shape)
-    if is_setting or recipe.positive:
-        return rng.uniform(0.5 if is_setting else 0.05, 1, shape)
+    if spec.is_setting and spec.dtype.kind != "O":
+        return _setting(spec, shape, recipe, rng)
+    if spec.dtype.kind == "f":
+        return _floats(spec, shape, recipe, rng)
+    if spec.dtype == np.uint8 and not recipe.positive:
+        axes = image_axes(shape)
+        return 255 * textures.pictures(shape, axes, rng) if axes else rng.integers(0, 256, shape)
+    if spec.dtype == np.int16 and is_audio(spec):
+        return 32767 * textures.voices(shape, rng)
+    if spec.dtype.kind == "O":
+        return rng.choice(["a", "the", "model", "half"], shape)
+    return rng.random(shape) < 0.5 if spec.dtype.kind == "b" else rng.integers(0, 2, shape)
+
+
+def _setting(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
+    if spec.dtype.kind == "b":
+        return np.full(shape, recipe.past > 0 if "cache" in spec.name else recipe.variant % 2 == 0)
+    if spec.dtype.kind in "iu":
+        return np.full(shape, 1 if recipe.positive else 3)
+    return rng.uniform(0.5, 1, shape)
+
+
+def _floats(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
+    if axes := image_axes(shape):
+        pictures = textures.pictures(shape, axes, rng)
+        if spec.full_scale:
+            return spec.full_scale * pictures
+        return 0.05 + 0.95 * pictures if recipe.positive else 4 * pictures - 2  # As after ImageNet's normalisation.
+    if recipe.positive:
+        return rng.uniform(0.05, 1, shape)
+    if is_audio(spec):
+        return (spec.full_scale or 1) * textures.voices(shape, rng)
     # Another model's states are small. At a scale of 1, attention over them is chaotic even in fp32.
-    is_state = "hidden_state" in spec.name.lower() or "embed" in spec.name.lower()
-    return rng.standard_normal(shape, np.float32) * (0.1 if is_state else 1)
+    return rng.standard_normal(shape, np.float32) * (0.1 if spec.is_embedding else 1)
 
 
 def _real_tokens(shape: tuple[int, ...], recipe: Recipe) -> np.ndarray:

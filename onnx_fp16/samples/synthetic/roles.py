@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
 from onnx import ValueInfoProto
 
-from onnx_fp16.graph import walk
-from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.interface import cache_pairs, required_inputs
-from onnx_fp16.graph.operators import MOVES
 from onnx_fp16.graph.shapes import Shape, declared_shape
 from onnx_fp16.graph.types import numpy_type
+from onnx_fp16.samples.synthetic import demands
 
 
 class Role(Enum):
@@ -40,6 +40,24 @@ class Input:
     """The constants that the graph compares it with."""
     hints: dict[int, int] = field(default_factory=dict)
     """Sizes of dynamic axes that a weight dictates."""
+    full_scale: float | None = None
+    """The largest value that the graph expects, such as 255, if it shows one."""
+    window: int = 0
+    """The length of the longest window that slides along its last axis, as in a Conv or an STFT."""
+
+    def is_dynamic(self, axis: int) -> bool:
+        return axis < len(self.shape) and not isinstance(self.shape[axis], int)
+
+    @property
+    def is_setting(self) -> bool:
+        """Whether it is a few numbers, such as a speed or a temperature, and not data."""
+        sizes = [size for size in self.shape if isinstance(size, int)]
+        return len(sizes) == len(self.shape) < 2 and math.prod(sizes) <= 4
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether another model computes it, and so sets its level."""
+        return any(word in self.name.lower() for word in ("hidden_state", "embed", "style"))
 
 
 def describe_inputs(flow: Flow) -> list[Input]:
@@ -48,53 +66,46 @@ def describe_inputs(flow: Flow) -> list[Input]:
     return [_describe(flow, value, value.name in cached) for value in inputs]
 
 
-def _describe(flow: Flow, value: ValueInfoProto, cached: bool) -> Input:
+def image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes of height and width. Empty unless the shape is that of grey or colour images."""
+    if len(shape) == 4 and shape[1] in (1, 3) and min(shape[2:]) >= 8:
+        return (2, 3)
+    if len(shape) == 4 and shape[3] in (1, 3) and min(shape[1:3]) >= 8:
+        return (1, 2)
+    return ()
+
+
+def _describe(flow: Flow, value: ValueInfoProto, is_cached: bool) -> Input:
     name, spelled, declared = value.name, flow.types[value.name], value.type
-    while container := {"optional_type", "sequence_type"}.intersection([declared.WhichOneof("value")]):
-        declared = getattr(declared, container.pop()).elem_type
+    while declared.WhichOneof("value") in ("optional_type", "sequence_type"):
+        declared = getattr(declared, str(declared.WhichOneof("value"))).elem_type
     dtype, shape = numpy_type(spelled), declared_shape(declared)
-    shape = (None, None) if shape is None else shape
-    word, integer = name.lower(), dtype.kind in "iu"
-    moved = flow.downstream([name], lambda step, read: (step.op in MOVES or step.op == "Cast") and read in step.data)
-    values = [name, *(output for step in moved for output in step.outputs)] if integer else []
-    uses = [(step, read) for read in values for step in flow.readers.get(read, ())]
-    rows = min(filter(None, (_table_rows(flow, *use) for use in uses)), default=0)
-    compared = (flow.scalar(other) for step, _ in uses if step.op == "Equal" for other in step.inputs)
-    choices = tuple(dict.fromkeys(int(found) for found in compared if found is not None))
-    role = Role.OTHER
-    for candidate, fits in (
-        (Role.CACHE, cached),
-        (Role.MASK, "mask" in word and bool(shape)),
-        (Role.POSITIONS, integer and "position" in word and bool(shape)),
-        (Role.IDS, rows or (integer and word.endswith(("input_ids", "tokens")))),
-        (Role.LENGTHS, integer and "len" in word),
-        (Role.OFFSETS, integer and "offset" in word and len(shape) == 1),
-        (Role.CHOICE, choices and all(size == 1 for size in shape)),
-    ):
-        if fits:
-            role = candidate
-            break
-    return Input(name, dtype, shape, role, "seq(" in spelled, rows, choices, _hints(flow, name, len(shape)))
+    if shape is None:
+        shape = (None, None)
+
+    rows, choices = 0, tuple[int, ...]()
+    if dtype.kind in "iu":
+        rows, choices = demands.table_rows(flow, name), demands.compared_constants(flow, name)
+    role = Role.CACHE if is_cached else _role(name.lower(), dtype, shape, rows, choices)
+    hints, window = demands.dictated_sizes(flow, name, len(shape)), demands.longest_window(flow, name)
+    return Input(
+        name, dtype, shape, role, "seq(" in spelled, rows, choices, hints, demands.full_scale(flow, name), window
+    )
 
 
-def _table_rows(flow: Flow, step: Step, indices: str) -> int:
-    if step.node.op_type == "EmbedLayerNormalization" and indices in step.inputs[:2]:
-        table, axis = step.inputs[2 if indices == step.inputs[0] else 4], 0
-    elif step.node.op_type in ("Gather", "GatherBlockQuantized") and indices == step.inputs[1]:
-        table, axis = step.inputs[0], walk.attribute(step.node, "axis", 0)
-    else:
-        return 0
-    while table in flow.producer and flow.producer[table].op in ("Identity", "Cast", "DequantizeLinear"):
-        table = flow.producer[table].inputs[0]
-    dims = flow.stored[table].dims if table in flow.stored else []
-    return dims[axis] if -len(dims) <= axis < len(dims) else 0
-
-
-def _hints(flow: Flow, name: str, rank: int) -> dict[int, int]:
-    for step in flow.readers.get(name, ()):
-        dims = flow.stored[step.inputs[1]].dims if step.inputs[1:] and step.inputs[1] in flow.stored else []
-        if step.op == "Conv" and len(dims) > 2:
-            return {1: dims[1] * walk.attribute(step.node, "group", 1)}
-        if step.op in ("MatMul", "Gemm") and len(dims) == 2:
-            return {rank - 1: dims[bool(walk.attribute(step.node, "transB"))]}
-    return {}
+def _role(name: str, dtype: np.dtype, shape: Shape, rows: int, choices: tuple[int, ...]) -> Role:
+    if "mask" in name and shape:
+        return Role.MASK
+    if dtype.kind not in "iu":
+        return Role.OTHER
+    if "position" in name and shape:
+        return Role.POSITIONS
+    if rows or name.endswith(("input_ids", "tokens")):
+        return Role.IDS
+    if "len" in name:
+        return Role.LENGTHS
+    if "offset" in name and len(shape) == 1:
+        return Role.OFFSETS
+    if choices and all(size == 1 for size in shape):
+        return Role.CHOICE
+    return Role.OTHER

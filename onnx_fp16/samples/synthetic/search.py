@@ -6,7 +6,7 @@ likeliest first, and the fp32 model itself decides: the first recipe that it run
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,12 +14,15 @@ from onnx_fp16.errors import InputError, RunError, suggestion
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.interface import cache_pairs
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
+from onnx_fp16.samples.cost import cost_of, predicts_its_length
 from onnx_fp16.samples.scenario import decoding_of
-from onnx_fp16.samples.synthetic.feeds import Recipe, axis_names, make_feed
+from onnx_fp16.samples.synthetic.feeds import Recipe, axis_names, distinct_feeds, is_audio, make_feed, shapes_of
 from onnx_fp16.samples.synthetic.roles import Input, Role, describe_inputs
+from onnx_fp16.targets.half import FLOAT16
 
 SAMPLE_COUNT = 4
-PROBE_LENGTH = 512
+_SHORT_PHRASE = 12
+_AFFORDABLE = 0.75  # Nominal seconds for one sample.
 
 
 class Accepted(NamedTuple):
@@ -35,6 +38,7 @@ class Synthesiser:
         self.flow, self.shapes = flow, shapes
         self.inputs = describe_inputs(flow)
         self.first_error = ""
+        self._costs: dict[object, float] = {}
         known = axis_names(self.inputs)
         for name in shapes:
             if name not in known:
@@ -45,13 +49,17 @@ class Synthesiser:
 
     @property
     def has_noise_for_signals(self) -> bool:
-        """Whether noise stands in for what may be images or audio."""
-        return any(spec.role is Role.OTHER and spec.dtype.kind == "f" and len(spec.shape) > 1 for spec in self.inputs)
+        """Whether made-up values stand in for what may be images or audio."""
+        return any(len(spec.shape) > 1 for spec in _signals(self.inputs))
 
     def samples(self, run: RunModel) -> Iterator[tuple[Feed, Outputs]]:
         """Each sample's feed, with what the model gives for it."""
-        first = self._first_accepted(run, _recipes(self.inputs))
+        recipes = _recipes(self.inputs)
+        if predicts_its_length(self.flow):
+            recipes.insert(0, Recipe(1, _SHORT_PHRASE))
+        first = self._first_accepted(run, self._affordable_first(recipes))
         if first is None:
+            make_feed(self.inputs, recipes[0], self.shapes)  # If it is too large, that is the cause to name.
             raise InputError(
                 f"No synthetic sample runs on this model: {self.first_error}. "
                 "Give real inputs with --samples, or the sizes of dynamic axes with --shape."
@@ -73,51 +81,37 @@ class Synthesiser:
             recipes = [replace(first.recipe, variant=variant)]
             if variant > 1:
                 length = max(first.recipe.length * (3 + variant) // 4, 1)
-                recipes.insert(0, replace(recipes[0], batch=1 + variant % 3, length=length))
+                batch = min(1 + variant % 3, first.recipe.batch + 1)
+                recipes.insert(0, replace(recipes[0], batch=batch, length=length))
             if found := self._first_accepted(run, recipes):
                 latest = found
                 yield found.feed, found.outputs
 
-    def probes(self, run: RunModel, like: Feed) -> Iterator[tuple[str, Feed, Outputs]]:
-        """Each probe's name, feed and outputs. Inputs that do not run along the tokens come from the feed `like`.
-
-        Samples are narrower than traffic: one unseen token can raise a peak 70 times.
-        """
-        ids = next((spec for spec in self.inputs if spec.role is Role.IDS and spec.shape), None)
-        if ids is None:
+    def _affordable_first(self, recipes: Sequence[Recipe]) -> Iterator[Recipe]:
+        """A VAE decoder takes minutes on a latent as large as an image. So costly recipes come last."""
+        if not any(spec.is_dynamic(axis) for spec in _signals(self.inputs) for axis in range(1, len(spec.shape))):
+            yield from recipes
             return
-        # A table of positions sets the model's limit, and some models skip its first two rows.
-        table_rows = {stored.dims[0] for stored in self.flow.stored.values() if len(stored.dims) == 2}
-        limits = {PROBE_LENGTH, 256, 128, 64, 32, 8, 1} | table_rows | {rows - 2 for rows in table_rows}
-        lengths = sorted((length for length in limits if 0 < length <= PROBE_LENGTH), reverse=True)
-        long = self._first_accepted(run, [Recipe(1, length, filled=(1.0,), variant=7) for length in lengths], like)
-        if long is None:
-            return
-        yield f"the probe of {long.feed[ids.name].shape[-1]} random tokens", long.feed, long.outputs
-
-        # A full row, a half-padded one and one that is all padding: in one batch, if the model takes three rows.
-        batches: list[tuple[float, ...]] = [(1.0, 0.5, 0.0)]
-        if isinstance(ids.shape[0], int) and ids.shape[0] < 3:
-            batches = [(0.5,), (0.0,)]
-        for filled in batches:
-            padded = Recipe(3, min(long.recipe.length, 32), filled=filled, variant=8)
-            if found := self._first_accepted(run, [padded, replace(padded, filled=(0.5,))], like):
-                yield "the probe with padded rows", found.feed, found.outputs
-
-    def _first_accepted(self, run: RunModel, recipes: Sequence[Recipe], like: Feed | None = None) -> Accepted | None:
-        tried = set()
+        costly = []
         for recipe in recipes:
-            try:
-                feed = make_feed(self.inputs, recipe, {} if like else self.shapes, like)
-            except InputError:  # The feed would be too large. For the likeliest sample, the user must hear of that.
-                if recipe is recipes[0] and not like:
-                    raise
-                continue
-            # Where axes are fixed, many recipes come to the same.
-            outline = (recipe.positive, recipe.filled, *(getattr(value, "shape", None) for value in feed.values()))
-            if outline in tried:
-                continue
-            tried.add(outline)
+            for batch in dict.fromkeys((recipe.batch, 1)):
+                if self._seconds(replace(recipe, batch=batch)) <= _AFFORDABLE:
+                    yield replace(recipe, batch=batch)
+                    break
+            else:
+                costly.append(recipe)
+        yield from sorted(costly, key=self._seconds)
+
+    def _seconds(self, recipe: Recipe) -> float:
+        """What the recipe's sizes add to the cost of a run."""
+        shapes = shapes_of(self.inputs, recipe, self.shapes)
+        key = tuple(shapes.values())
+        if key not in self._costs:
+            self._costs[key] = cost_of(self.flow, FLOAT16, shapes).growing
+        return self._costs[key]
+
+    def _first_accepted(self, run: RunModel, recipes: Iterable[Recipe]) -> Accepted | None:
+        for recipe, feed in distinct_feeds(self.inputs, recipes, self.shapes):
             if (outputs := self._outputs(run, feed)) is not None:
                 return Accepted(recipe, feed, outputs)
         return None
@@ -131,12 +125,22 @@ class Synthesiser:
             return None
 
 
+def _signals(inputs: Sequence[Input]) -> list[Input]:
+    return [spec for spec in inputs if spec.role is Role.OTHER and (spec.dtype.kind == "f" or spec.dtype == "uint8")]
+
+
 def _recipes(inputs: Sequence[Input]) -> list[Recipe]:
     """The likeliest sizes first."""
-    signals = [spec for spec in inputs if spec.role is Role.OTHER and spec.dtype.kind == "f"]
-    if any(len(spec.shape) == 4 and not isinstance(spec.shape[-1], int) for spec in signals):
-        lengths = [224, 48, 32, 64, 256, 640, 8]
-    elif any(len(spec.shape) == 2 and not isinstance(spec.shape[-1], int) for spec in signals):
+    open_ended = [spec for spec in _signals(inputs) if spec.shape and spec.is_dynamic(len(spec.shape) - 1)]
+    planes = [spec for spec in _signals(inputs) if len(spec.shape) == 4 and spec.is_dynamic(2)]
+    planes += [spec for spec in open_ended if len(spec.shape) == 4]
+    if planes:
+        channels = planes[0].hints.get(1, planes[0].shape[1])
+        is_latent = isinstance(channels, int) and channels > 3 and planes[0].is_dynamic(3)
+        lengths = [32, 16, 64, 8, 224] if is_latent else [224, 128, 48, 32, 64, 256, 640, 8]
+    elif any(map(is_audio, open_ended)):
+        lengths = [max(16000, 4 * max(spec.window for spec in open_ended)), 512, 4000, 64, 256, 8]
+    elif any(len(spec.shape) == 2 for spec in open_ended):
         lengths = [512, 16000, 64, 256, 8]
     else:
         lengths = [64, 16, 8, 512, 3000, 4]

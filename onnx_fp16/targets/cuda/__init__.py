@@ -65,5 +65,5 @@ CUDA = Target(
     inner_rounding=rounding.INNER_ROUNDING,
     inner_values=rounding.INNER_VALUES,
     folded_scale=load_time.folded_alpha,
-    guard_against_rewrites=load_time.shield_layer_norms,
+    guard_against_rewrites=load_time.guard_against_rewrites,
 )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onnx import ModelProto
+import numpy as np
+from onnx import ModelProto, NodeProto
 
 from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.flow import Flow, Step
@@ -45,7 +46,42 @@ def _scalar_factor(flow: Flow, step: Step) -> float | None:
     return None
 
 
-def shield_layer_norms(model: ModelProto, half: HalfType) -> None:
+def guard_against_rewrites(model: ModelProto, half: HalfType) -> None:
+    _shield_layer_norms(model, half)
+    _shield_batch_transposes(model, half)
+
+
+def _shield_batch_transposes(model: ModelProto, half: HalfType) -> None:
+    """Keep a Transpose that moves the batch axis, as after an LSTM, apart from a MatMul of another rank.
+
+    With a Cast between the two, onnxruntime swaps the Cast and the Transpose, gives up on fusing them, and crashes on
+    what it has left. The CPU provider adds such a Cast itself. A Reshape to the same shape launches no kernel.
+    """
+    if not any(_moves_the_batch(node) for node in walk.nodes(model.graph)):
+        return
+    flow, build = Flow(model), edit.Builder(model)
+    for step in flow.steps:
+        if not _moves_the_batch(step.node):
+            continue
+        rank = len(walk.attribute(step.node, "perm"))
+        values = [step.key, *(reader.key for reader in flow.readers.get(step.key, ()) if reader.op == "Cast")]
+        products = [reader for name in values for reader in flow.readers.get(name, ()) if reader.op == "MatMul"]
+        others = [flow.producer.get(name) for each in products for name in each.inputs if name not in values]
+        would_fuse = all(other and len(walk.attribute(other.node, "perm", ())) == rank for other in others)
+        if not would_fuse and any(flow.types.get(name) == half.tensor_type for name in values):
+            step.node.output[0] = build.names.fresh(f"{step.key}_transposed")
+            build("Reshape", step.node.output[0], build.constant([0] * rank, np.int64), output=step.key)
+            flow.home[step.key].node.extend(build.take())
+    for graph in walk.graphs(model.graph):
+        sort_nodes(graph)
+
+
+def _moves_the_batch(node: NodeProto) -> bool:
+    perm = walk.attribute(node, "perm", []) if node.op_type == "Transpose" else []
+    return len(perm) > 2 and 0 in perm[-2:] and [axis for axis in perm if axis] == list(range(1, len(perm)))
+
+
+def _shield_layer_norms(model: ModelProto, half: HalfType) -> None:
     """Keep a spelled-out LayerNorm that is wholly fp32 apart from the Cast before it.
 
     From opset 17 onnxruntime fuses that Cast in, and then refuses its own result. A Sum of one input

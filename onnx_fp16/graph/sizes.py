@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -29,11 +29,10 @@ from itertools import zip_longest
 
 import numpy as np
 import onnx
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from onnx_fp16.graph import types, walk
 from onnx_fp16.graph.operators import COMPARISONS, ops
-from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.shapes import Shape, declared_shape, may_be_inferred_wrongly
 from onnx_fp16.graph.stored import stored_tensors
 
@@ -62,13 +61,14 @@ _PartialShape = Sequence[Dim | None]
 
 
 class Sizes:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, model: ModelProto, protected: Collection[str] = ()) -> None:
+        """What a `protected` node computes is not followed, since a fusion would then bypass that node."""
         self.shapes: dict[str, Dims] = {}
         self.contents: dict[str, np.ndarray] = {}
         """The elements of the scalars and vectors that hold sizes. An element that is unknown is None."""
 
-        self._context, self._opset = context, walk.opset(context.model)
-        self._types = types.infer_types(context.model)
+        self._model, self._protected, self._opset = model, protected, walk.opset(model)
+        self._types = types.infer_types(model)
         self._symbols: dict[tuple[object, ...], Size] = {}
         """By how each was computed."""
         self._upper_bounds: dict[Dim, Dim] = {}
@@ -76,12 +76,12 @@ class Sizes:
         self._differences: dict[tuple[Dim, Dim], Dim] = {}
         """For a sum and one of its two terms, the other."""
         self._attention_scores: set[str] = set()
-        self._stored = stored_tensors(context.model)
+        self._stored = stored_tensors(model)
         self._small_tensors: dict[str, TensorProto] = {}
 
         self._note_stored_tensors()
         self._note_inputs()
-        self._follow(context.model.graph)
+        self._follow(model.graph)
 
     def _note_stored_tensors(self) -> None:
         for name, stored in self._stored.items():
@@ -93,7 +93,7 @@ class Sizes:
                     self.contents[name] = values.astype(object)
 
     def _note_inputs(self) -> None:
-        for value in self._context.model.graph.input:
+        for value in self._model.graph.input:
             if value.name not in self.shapes and (shape := declared_shape(value)) is not None:
                 # An axis called "past + 1" or the like gets a new symbol, since such sums are often wrong.
                 dims = (Size(size) if isinstance(size, str) and size.isidentifier() else size for size in shape)
@@ -108,7 +108,7 @@ class Sizes:
                     if name and shape is not None:
                         self._note_shape(name, shape)
             with suppress(*_UNKNOWN):
-                content = self._content(node) if self._context.may_change(node) else None
+                content = self._content(node) if walk.key(node) not in self._protected else None
                 if content is not None and (array := np.asarray(content, object)).ndim <= 1:
                     self.contents[node.output[0]] = array
 
@@ -278,7 +278,7 @@ class Sizes:
             declared[name] = helper.make_tensor_type_proto(types.element_type(self._types[name]), spelled)
         schema = onnx.defs.get_schema(node.op_type, self._opset, node.domain)
         small = {name: self._small_tensors[name] for name in declared if name in self._small_tensors}
-        imports = list(self._context.model.opset_import)
+        imports = list(self._model.opset_import)
         found = onnx.shape_inference.infer_node_outputs(schema, node, declared, small, None, imports)
 
         def shape_of(output: str) -> _PartialShape | None:

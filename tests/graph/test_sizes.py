@@ -3,8 +3,8 @@ import pytest
 from onnx import helper
 
 from onnx_fp16.graph.fusion.size_reads import simplify_sizes
-from onnx_fp16.graph.fusion.sizes import Size, Sizes
 from onnx_fp16.graph.passes import Context
+from onnx_fp16.graph.sizes import Size, Sizes
 from onnx_fp16.storage.scratch import Scratch
 from tests.graph.fusion.graphs import feed, fused, graph
 from tests.kit import normal, run
@@ -31,11 +31,11 @@ def context(tmp_path):
     ids=["copied axes", "there and back", "open axis", "positions", "expanded"],
 )
 def test_dynamic_sizes_are_followed(context, body, shape):
-    assert Sizes(context(graph(body, **TABLE))).shapes["y"] == shape
+    assert Sizes(context(graph(body, **TABLE)).model).shapes["y"] == shape
 
 
 def test_slice_that_may_stop_short_has_a_size_of_its_own(context):
-    shapes = Sizes(context(graph(LENGTH + "y = Slice(table, first, s, first)", **TABLE))).shapes
+    shapes = Sizes(context(graph(LENGTH + "y = Slice(table, first, s, first)", **TABLE)).model).shapes
     assert shapes["y"][0] not in (S, 8)
 
 

@@ -1,0 +1,60 @@
+"""Which probes are made from the samples."""
+
+import numpy as np
+
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.samples.probes import make_probes
+from onnx_fp16.samples.synthetic.roles import describe_inputs
+from onnx_fp16.storage.scratch import scratch_space
+from onnx_fp16.targets import CUDA
+from tests.kit import matrix, normal, parse
+from tests.samples.test_synthetic import ENCODER, feeds, runner
+
+
+def probes(model, *samples):
+    flow = Flow(model)
+    with scratch_space() as scratch:
+        stored = [OnDisk(feed, scratch) for feed in samples]
+        made = make_probes(flow, CUDA.half, describe_inputs(flow), runner(model), stored, ())
+        return {probe.change.level or probe.change.span: probe.feed for probe in made}
+
+
+def test_tokens_reach_the_models_limit_an_empty_row_and_the_end_of_the_table():
+    made = probes(ENCODER, feeds(ENCODER, seq=8)[0])
+    assert made["up to 77 random tokens"]["input_ids"].shape == (1, 77)
+    assert made["padded rows"]["attention_mask"].mean(axis=1).tolist() == [1, 0.5, 0]
+    assert made["ids from the whole table"]["input_ids"].max() == 999
+    assert made["up to 67"]["position_ids"].max() == 67
+
+
+def test_levels_count_from_the_quietest_sample_and_from_the_loudest():
+    model = parse("(float[1,T] x) => (float[1,T] y) { y = Tanh(x) }")
+    wave = normal(1, 100)
+    made = probes(model, {"x": wave}, {"x": wave * 10})
+    np.testing.assert_allclose(made[0.001]["x"], wave / 1000, rtol=1e-5)
+    np.testing.assert_allclose(made[4]["x"], wave * 40, rtol=1e-5)
+    assert made["a length of up to 1600"]["x"].shape == (1, 1600)
+
+
+def test_an_image_gets_darker_brighter_and_larger_within_its_own_range():
+    model = parse("(uint8[N,H,W,3] x) => (float[N,H,W,3] y) { y = Cast<to=1>(x) }")
+    made = probes(model, {"x": np.random.default_rng(0).integers(0, 256, (1, 16, 24, 3)).astype(np.uint8)})
+    assert (made["darker"]["x"].max(), made["brighter"]["x"].min()) == (26, 191)
+    assert made["up to 64×96"]["x"].shape == (1, 64, 96, 3)
+
+
+def test_a_costly_model_gets_no_probe_that_takes_many_times_its_samples():
+    model = parse(
+        "(float[1,3,H,W] x) => (float[1,?,?,?] y) { h = Conv(x, a) y = Conv(h, b) }",
+        a=normal(64, 3, 3, 3),
+        b=normal(64, 64, 3, 3),
+    )
+    assert set(probes(model, {"x": normal(1, 3, 256, 256)})) == {"darker", "brighter"}
+
+
+def test_a_probe_that_the_fp32_model_refuses_is_dropped_and_settings_stay():
+    text = "(float[1,T] x, float speed) => (float[1,48] y) { h = MatMul(x, w) s = Sub(top, x) r = Sqrt(s) t = Add(h, r) y = Mul(t, speed) }"
+    made = probes(parse(text, w=matrix(), top=4.0), {"x": normal(1, 48), "speed": np.array(1.5, np.float32)})
+    assert set(made) == {0.001, 0.03}
+    assert {float(feed["speed"]) for feed in made.values()} == {1.5}
