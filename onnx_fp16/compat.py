@@ -178,7 +178,7 @@ def _converted(
     workspace: Workspace, source: Loaded, feed: Mapping[str, Any] | None = None
 ) -> tuple[ModelProto, Report]:
     path = workspace.scratch.folder / "converted.onnx"
-    report = convert_graph(workspace, source, [feed] if workspace.config.verify else None, path)
+    report = convert_graph(workspace, source, [feed] if workspace.config.verify else None, path).report
     return in_memory(load(path, workspace.scratch).model), report
 
 

@@ -9,7 +9,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,13 @@ from typing import Any
 from onnx_fp16.errors import InputError, suggestion, warn
 
 OutputTolerance = float | str | Callable[[Any, Any], Any]
+
+
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}  # bfloat16 has three bits fewer.
+
+
+class _Unset(float):
+    """The default tolerance. It equals 0.01, but unlike a 0.01 that was asked for, it follows the half type."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +46,7 @@ class OptimizationConfig:
     repair: bool = True
     repair_runs: int = 120
     keep_failed: bool = False
-    tolerance: float = 1e-2
+    tolerance: float = _Unset(_TOLERANCES["float16"])
     atol: float = 1e-5
     output_tolerances: Mapping[str, OutputTolerance] = field(default_factory=dict, hash=False)
     provider: str = "auto"
@@ -50,11 +57,25 @@ class OptimizationConfig:
     reconvert: bool = False
     task: str | None = None
     trust_remote_code: bool = False
+    target: str = "cuda"
+    half_type: str = "float16"
+    opset: int | None = None
+    op_libraries: Sequence[str] = ()
+    keep_outputs: Sequence[str] = ()
+    min_fp16_share: float = 0.0
+    time_limit: float | None = None
+    save_plan: str | None = None
+    plan: str | None = None
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         for setting in fields(self):
             clean = _CLEANERS.get(setting.name, _flag)
             object.__setattr__(self, setting.name, clean(setting.name, getattr(self, setting.name)))
+        if self.target == "webgpu" and self.half_type == "bfloat16":
+            raise InputError("WebGPU has no bfloat16. Convert to float16, or for another target.")
+        if self.output_dtype not in (None, "float32", self.half_type):
+            raise InputError(f"output_dtype is {self.output_dtype}, but half_type is {self.half_type}.")
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> OptimizationConfig:
@@ -64,13 +85,26 @@ class OptimizationConfig:
             if isinstance(settings.get("optimization"), dict):
                 settings = _from_optimum(settings, Path(path).name)
             known = [setting.name for setting in fields(cls)]
-            named = _unique((key.strip().lower().replace("-", "_"), value) for key, value in settings.items())
+            named = unique_keys((key.strip().lower().replace("-", "_"), value) for key, value in settings.items())
             for key in named:
                 if key not in known:
                     raise InputError(f"unknown key {key!r}.{suggestion(key, known)}")
             return cls(**named)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+
+
+def settled(config: OptimizationConfig) -> OptimizationConfig:
+    """The config with the tolerance that its half type has, unless one was given."""
+    if isinstance(config.tolerance, _Unset):
+        return replace(config, tolerance=_Unset(_TOLERANCES[config.half_type]))
+    return config
+
+
+def as_data(config: OptimizationConfig) -> dict[str, Any]:
+    """Every setting as JSON holds it. A function stands there by its name."""
+    settings = {setting.name: getattr(config, setting.name) for setting in fields(config)}
+    return json.loads(json.dumps(settings, default=lambda function: getattr(function, "__name__", "a function")))
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:
@@ -83,7 +117,7 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         if kind == "JSON":
-            settings = json.loads(data, object_pairs_hook=_unique)
+            settings = json.loads(data, object_pairs_hook=unique_keys)
         else:
             settings = tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:
@@ -97,7 +131,7 @@ def _parse(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -130,6 +164,12 @@ def _flag(name: str, value: object) -> bool:
 def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise _refuse(name, "a finite number, 0 or more", value)
+    return value if isinstance(value, _Unset) else float(value)
+
+
+def _share(name: str, value: Any) -> float:
+    if _number(name, value) > 1:
+        raise _refuse(name, "a share from 0 to 1, such as 0.9", value)
     return float(value)
 
 
@@ -155,14 +195,13 @@ def _choice(choices: Sequence[str], name: str, value: object) -> str:
 _PRECISION_ALIASES = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
+    "bf16": "bfloat16",
 }
 
 
-def _precision(name: str, value: object) -> str | None:
-    if value is None:
-        return None
+def _precision(choices: Sequence[str], name: str, value: object) -> str:
     spelled = str(getattr(value, "__name__", value)).strip().lower()  # numpy's types have a name
-    return _choice(("float16", "float32"), name, _PRECISION_ALIASES.get(spelled, spelled))
+    return _choice(choices, name, _PRECISION_ALIASES.get(spelled, spelled))
 
 
 def _texts(name: str, value: object) -> tuple[str, ...]:
@@ -193,16 +232,31 @@ def _output_tolerance(name: str, value: Any) -> OutputTolerance:
     return value if callable(value) else _number(name, value)
 
 
-def _optional_text(name: str, value: object) -> str | None:
-    if value is not None and not isinstance(value, str):
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
         raise _refuse(name, "a string", value)
     return value
 
 
+def _path(name: str, value: object) -> str:
+    return _text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _paths(name: str, value: object) -> tuple[str, ...]:
+    return tuple(_path(name, item) for item in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _optional(clean: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: None if value is None else clean(name, value)
+
+
+_any_precision = _optional(partial(_precision, ("float16", "bfloat16", "float32")))
+
+
 _CLEANERS: dict[str, Callable[[str, Any], Any]] = {
-    "weights_precision": _precision,
+    "weights_precision": _any_precision,
     "half_io": _texts,
-    "output_dtype": _precision,
+    "output_dtype": _any_precision,
     "optimization_level": _level,
     "op_block_list": _operators,
     "node_block_list": _texts,
@@ -215,5 +269,15 @@ _CLEANERS: dict[str, Callable[[str, Any], Any]] = {
     "provider": partial(_choice, ("auto", "cuda", "webgpu", "simulated")),
     "converter": partial(_choice, ("native", "onnxconverter-common")),
     "shapes": partial(_table, _count),
-    "task": _optional_text,
+    "task": _optional(_text),
+    "target": partial(_choice, ("cuda", "tensorrt", "webgpu")),
+    "half_type": partial(_precision, ("float16", "bfloat16")),
+    "opset": _optional(_count),
+    "op_libraries": _paths,
+    "keep_outputs": _texts,
+    "min_fp16_share": _share,
+    "time_limit": _optional(_number),
+    "save_plan": _optional(_path),
+    "plan": _optional(_path),
+    "revision": _optional(_text),
 }

@@ -39,6 +39,25 @@ class RunError(OnnxFp16Error):
     """
 
 
+class Stalled(RunError):
+    """A run was stopped at its time limit."""
+
+
+class OutOfMemory(InputError):
+    """This machine has too little memory for a run. That says nothing about the model, so it is never a verdict."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"Out of memory: {cause}. Try smaller samples, more memory, or --no-verify.")
+
+
+class GpuError(InputError):
+    """The GPU cannot do what the CPU can. The simulation may take its place."""
+
+    def __init__(self, cause: str, is_too_small: bool = False) -> None:
+        super().__init__(f"{cause}. With --provider simulated, the CPU does the work instead.")
+        self.cause, self.is_too_small = cause, is_too_small
+
+
 class ConversionWarning(UserWarning):
     """The run went on, but its result may not be what was meant."""
 

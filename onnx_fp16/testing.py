@@ -12,13 +12,13 @@ from onnx_fp16.errors import InputError, RunError, VerificationError
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.pipeline import verify
 from onnx_fp16.pipeline.workspace import checked_config, open_workspace
-from onnx_fp16.precision.census import fp32_weights, weights
-from onnx_fp16.report import Report
+from onnx_fp16.precision.census import fp32_weights, half_type_of, weights
 from onnx_fp16.report.text import size_text
 from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.samples.conform import conform
 from onnx_fp16.samples.given import SampleSource
 from onnx_fp16.simulation.runner import Runner
+from onnx_fp16.storage.fetch import converted_graphs, is_folder_source
 from onnx_fp16.storage.reader import ModelSource, load
 from onnx_fp16.storage.scratch import scratch_space
 from onnx_fp16.targets import CUDA
@@ -29,21 +29,28 @@ _LISTED = 20
 
 
 def assert_no_fp32_weights(model: ModelSource, allow: str | Iterable[str] = ()) -> None:
-    """Fail if the model stores an fp32 tensor of more than one element, anywhere.
+    """Fail if the model, or any graph in a folder, stores an fp32 tensor of more than one element, anywhere.
 
     Inputs that ONNX defines as fp32 do not count, nor do the names that a glob in `allow` matches.
     """
     __tracebackhide__ = True
     globs = [allow] if isinstance(allow, str) else list(allow)
+    graphs = list(converted_graphs(str(model)).values()) if is_folder_source(model) else [model]
+    lines = [line for graph in graphs for line in _fp32_weight_lines(graph, globs)]
+    if lines:
+        raise AssertionError("\n".join(lines))
+
+
+def _fp32_weight_lines(model: ModelSource, globs: list[str]) -> Iterator[str]:
     with scratch_space() as scratch:
         loaded = load(model, scratch)
-        left = [weight for weight in fp32_weights(weights(loaded.model, CUDA.half)) if not matches(weight.name, globs)]
+        stored = weights(loaded.model, half_type_of(loaded.model) or CUDA.half)
+    left = [weight for weight in fp32_weights(stored) if not matches(weight.name, globs)]
     if left:
-        lines = [f"{loaded.name} has {len(left)} fp32 weights, {size_text(4 * sum(w.size for w in left))} in all:"]
-        lines += [f"  {size_text(4 * weight.size):>9}  {weight.name!r}" for weight in left[:_LISTED]]
-        if len(left) > _LISTED:
-            lines.append(f"  and {len(left) - _LISTED} smaller ones")
-        raise AssertionError("\n".join(lines))
+        yield f"{loaded.name} has {len(left)} fp32 weights, {size_text(4 * sum(w.size for w in left))} in all:"
+        yield from (f"  {size_text(4 * weight.size):>9}  {weight.name!r}" for weight in left[:_LISTED])
+    if len(left) > _LISTED:
+        yield f"  and {len(left) - _LISTED} smaller ones"
 
 
 def assert_outputs_close(
@@ -53,8 +60,8 @@ def assert_outputs_close(
     tolerance: float | None = None,
     *,
     config: OptimizationConfig | None = None,
-) -> Report:
-    """Fail unless `verify` passes. `tolerance` beats the config's, which is 1e-2 by default."""
+) -> Any:
+    """Fail unless `verify` passes, and return its report. `tolerance` beats the config's, which is 1e-2 by default."""
     __tracebackhide__ = True
     config = checked_config(config)
     try:
@@ -86,8 +93,9 @@ def simulated_session(model: ModelSource) -> Iterator[_SimulatedSession]:
     with open_workspace(OptimizationConfig()) as workspace:
         loaded = load(model, workspace.scratch)
         canonical = canonicalise(loaded).model
+        target = workspace.for_half_type(half_type_of(canonical)).target
         try:
-            with Runner(canonical, Executor("cpu"), workspace.target, workspace.scratch) as runner:
+            with Runner(canonical, Executor("cpu"), target, workspace.scratch) as runner:
                 yield _SimulatedSession(runner, canonical)
         except RunError as error:
             raise InputError(f"{loaded.name}: {error}.") from None

@@ -1,12 +1,14 @@
-"""Regenerate onnx_fp16/targets/cuda/kernels.json from the installed onnxruntime-gpu.
+"""Regenerate a table of CUDA kernels from the installed onnxruntime-gpu.
 
-    python tools/cuda_kernel_table.py > onnx_fp16/targets/cuda/kernels.json
+    python tools/cuda_kernel_table.py float16 > onnx_fp16/targets/cuda/kernels-float16.json
+    python tools/cuda_kernel_table.py bfloat16 > onnx_fp16/targets/cuda/kernels-bfloat16.json
 
 Listing the kernels crashes the process unless the libraries of both CUDA and TensorRT load, which is
 why the product ships a table. The stand-ins in tests/stand_ins will do.
 """
 
 import json
+import sys
 from collections import defaultdict
 
 import onnxruntime
@@ -15,8 +17,8 @@ from onnxruntime.capi import _pybind_state
 OPEN_ENDED = 2**31 - 1
 
 
-def half_variables() -> dict[str, dict[int, list[str]]]:
-    """For each operator, from each opset that changes it, the type variables a kernel takes in fp16."""
+def half_variables(half: str) -> dict[str, dict[int, list[str]]]:
+    """For each operator, from each opset that changes it, the type variables a kernel takes in the half type."""
     kernels = defaultdict(list)
     for kernel in _pybind_state.get_all_opkernel_def():
         if kernel.provider == "CUDAExecutionProvider" and kernel.domain in ("", "com.microsoft"):
@@ -24,7 +26,7 @@ def half_variables() -> dict[str, dict[int, list[str]]]:
     table: dict[str, dict[int, list[str]]] = defaultdict(dict)
     for schema in sorted(_pybind_state.get_all_operator_schema(), key=lambda schema: schema.since_version):
         options = [
-            sorted(name for name, types in kernel.type_constraints.items() if "tensor(float16)" in types)
+            sorted(name for name, types in kernel.type_constraints.items() if f"tensor({half})" in types)
             for kernel in kernels[schema.domain, schema.name]
             if serves(*kernel.version_range, schema.since_version)
         ]
@@ -42,7 +44,9 @@ def serves(first: int, last: int, version: int) -> bool:
 
 def main() -> None:
     rows = [
-        f"  {json.dumps(op)}: {json.dumps(versions)}" for op, versions in sorted(half_variables().items()) if versions
+        f"  {json.dumps(op)}: {json.dumps(versions)}"
+        for op, versions in sorted(half_variables(sys.argv[1]).items())
+        if versions
     ]
     print(f'{{"onnxruntime": "{onnxruntime.__version__}", "operators": {{\n' + ",\n".join(rows) + "\n}}")
 

@@ -13,10 +13,11 @@ import typer
 from onnx_fp16.cli.benchmark import benchmark
 from onnx_fp16.cli.doctor import doctor
 from onnx_fp16.cli.evaluate import evaluate
+from onnx_fp16.cli.help import GroupedHelp
 from onnx_fp16.cli.inspect import inspect
 from onnx_fp16.cli.optimize import optimize
 from onnx_fp16.cli.options import spread_lists
-from onnx_fp16.cli.terminal import reporting_errors
+from onnx_fp16.cli.terminal import flush_stderr, reopen_closed_streams, reporting_errors
 from onnx_fp16.cli.verify import verify
 
 app = typer.Typer(
@@ -28,7 +29,7 @@ app = typer.Typer(
 )
 _COMMANDS: tuple[Callable[..., None], ...] = (optimize, verify, inspect, evaluate, benchmark, doctor)
 for command in _COMMANDS:
-    app.command()(reporting_errors(command))
+    app.command(cls=GroupedHelp)(reporting_errors(command))
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,11 +46,17 @@ def _root(
 ) -> None:
     """Convert fp32 models to fp16 ONNX, and verify that they give the same answers.
 
-    Exit status: 0 done, 1 the check failed, 2 bad input or usage.
+    Exit status: 0 done, 1 the check failed, 2 the command could not go on.
     """
 
 
 def main() -> None:
     gc.set_threshold(100_000)  # A large graph is millions of objects that all stay alive.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it cleans up.
-    app(spread_lists(sys.argv[1:]), prog_name="onnx-fp16")
+    reopen_closed_streams()
+    for name in ("SIGTERM", "SIGHUP"):  # Ending by an exception cleans up. Under nohup, SIGHUP stays ignored.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    try:
+        app(spread_lists(sys.argv[1:]), prog_name="onnx-fp16")
+    finally:
+        flush_stderr()

@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnx_fp16.cli import options
-from onnx_fp16.cli.terminal import print_result, showing_progress
+from onnx_fp16.cli.progress import showing_progress
+from onnx_fp16.cli.terminal import print_result
 from onnx_fp16.errors import InputError
 
 

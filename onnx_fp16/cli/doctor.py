@@ -20,13 +20,15 @@ def _findings() -> Iterator[tuple[str, str]]:
 
     from onnx_fp16.errors import RunError
     from onnx_fp16.runtime import providers
+    from onnx_fp16.runtime.engine import builder_version
+    from onnx_fp16.runtime.gpu import nvidia_gpu
 
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield from ((name, version(name)) for name in ("onnx-fp16", "onnx"))
     yield from providers.installed_runtimes().items()
     if problem := providers.installation_problem():
         yield "Problem", problem
-    yield "NVIDIA GPU", providers.nvidia_gpu() or "none found (nvidia-smi is missing, or lists none)"
+    yield "NVIDIA GPU", nvidia_gpu() or "none found (nvidia-smi is missing, or lists none)"
     try:
         cuda, webgpu = providers.check_health("cuda"), providers.check_health("webgpu")
     except RunError as error:
@@ -34,4 +36,5 @@ def _findings() -> Iterator[tuple[str, str]]:
         return
     for label, health in (("CUDA provider", cuda), ("WebGPU provider", webgpu)):
         yield label, f"does not work: {health.problem}" if health.problem else "works"
+    yield "TensorRT builder", builder_version() or "not installed; the tensorrt extra has it"
     yield "Verification", "will simulate fp16 on the CPU" if cuda.problem else "will run on CUDA"

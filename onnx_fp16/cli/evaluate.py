@@ -8,11 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from onnx_fp16.cli import options
-from onnx_fp16.cli.results import check_report_path
-from onnx_fp16.cli.terminal import CHECK_FAILED, print_result, showing_progress
+from onnx_fp16.cli.paths import check_side_outputs
+from onnx_fp16.cli.progress import showing_progress
+from onnx_fp16.cli.terminal import CHECK_FAILED, print_result
 from onnx_fp16.errors import InputError, VerificationError
-
-_MODEL_FILES = ("*config*.json", "tokenizer.json", "vocab.json", "modules.json", "*_tokens*.json")
 
 
 def evaluate(
@@ -66,9 +65,8 @@ def evaluate(
     settings = options.build_config(config, fp16=fp16, provider=provider)
     if report and report.suffix.lower() != ".json":
         raise InputError(f"--report takes a .json file here, not {report}.")
-    homes = (Path(model), Path(model).parent, Path(model).absolute().parent.parent)
-    companions = [file for home in homes for pattern in _MODEL_FILES for file in home.glob(pattern)]
-    check_report_path(report, [model, reference, data, config, predictions, *companions])
+    if report:
+        check_side_outputs([report], "--report", models=[model, reference], others=[data, config, predictions])
     from onnx_fp16 import evaluation
     from onnx_fp16.evaluation.text import summary
     from onnx_fp16.storage.staging import write_text

@@ -8,11 +8,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnx_fp16.cli import options
-from onnx_fp16.cli.results import check_report_path, conclude, is_html
+from onnx_fp16.cli.paths import belongs_to, check_side_outputs
+from onnx_fp16.cli.results import check_report_kinds, conclude, wants_plots
+from onnx_fp16.errors import InputError
 
 Names = list[str] | None
 Switch = bool | None
-_PRECISIONS = "float16|float32"
+_PRECISIONS = "float16|bfloat16|float32"
 
 
 def optimize(
@@ -22,7 +24,7 @@ def optimize(
     output: Annotated[Path, Option("-o", "--output", metavar="OUT", help="A file for a file, else a folder.")],
     config: options.ConfigFile = None,
     samples: options.Samples = None,
-    report: options.ReportFile = None,
+    report: options.Reports = None,
     fp16: options.Fp16 = None,
     level: Annotated[
         int | None,
@@ -83,12 +85,26 @@ def optimize(
             "--converter", metavar="native|onnxconverter-common", help="Whose conversion to verify. [default: native]"
         ),
     ] = None,
-    task: Annotated[
-        str | None, Option("--task", metavar="TASK", help="What to export a checkpoint for. Inferred if left out.")
+    target: options.Target = None,
+    half_type: Annotated[
+        str | None, Option("--half-type", metavar="float16|bfloat16", help="The 16-bit type. [default: float16]")
     ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run the Python code that comes with a checkpoint.")
-    ] = False,
+    opset: Annotated[
+        int | None, Option("--opset", metavar="N", help="Export at this opset, or raise a file to it.")
+    ] = None,
+    op_library: options.OpLibraries = None,
+    keep_output: options.KeepOutputs = None,
+    min_fp16_share: options.MinShare = None,
+    time_limit: Annotated[
+        float | None, Option("--time-limit", metavar="SECONDS", help="End the search with the best candidate so far.")
+    ] = None,
+    save_plan: Annotated[
+        Path | None, Option("--save-plan", metavar="FILE", help="Write every decision to this JSON file.")
+    ] = None,
+    plan: Annotated[Path | None, Option("--plan", metavar="FILE", help="Apply a saved plan, with no search.")] = None,
+    task: options.Task = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     shape: options.Shapes = None,
     external_data: Annotated[
         bool, Option("--external-data", help="Write weights to OUT_data at any size, not only above 2 GB.")
@@ -96,6 +112,7 @@ def optimize(
     force: Annotated[bool, Option("--force", help="Replace existing output.")] = False,
 ) -> None:
     """Convert a model to fp16, verify it, and write it."""
+    reports = report or []
     settings = options.build_config(
         config,
         shape,
@@ -120,12 +137,29 @@ def optimize(
         task=task,
         trust_remote_code=trust_remote_code or None,
         external_data=external_data or None,
-        trace=is_html(report) or None,
+        target=target,
+        half_type=half_type,
+        opset=opset,
+        op_libraries=op_library,
+        keep_outputs=keep_output,
+        min_fp16_share=min_fp16_share,
+        time_limit=time_limit,
+        save_plan=save_plan,
+        plan=plan,
+        revision=revision,
+        trace=wants_plots(reports) or None,
     )
-    check_report_path(report, [model, output, config, *(samples or [])])
+    check_report_kinds(reports)
+    read = [config, settings.plan, *settings.op_libraries, *(samples or [])]
+    check_side_outputs(reports, "--report", models=[model, output], others=[*read, settings.save_plan], source=model)
+    if settings.save_plan:
+        check_side_outputs([Path(settings.save_plan)], "--save-plan", models=[model, output], others=read, source=model)
     from onnx_fp16 import pipeline
     from onnx_fp16.storage.staging import check_targets
+    from onnx_fp16.storage.writer import data_path
 
     if config and not output.is_dir():
-        check_targets([output], [config], force=True)
-    conclude(lambda: pipeline.optimize(model, output, settings, samples=samples or None, force=force), report)
+        check_targets([output, data_path(output)], [config], force=True)
+    elif config and belongs_to(config, output):
+        raise InputError(f"{config} would be replaced by the model's own {config.name}. Move it, or rename it.")
+    conclude(lambda: pipeline.optimize(model, output, settings, samples=samples or None, force=force), reports)

@@ -17,7 +17,9 @@ ConfigFile = Annotated[
 Samples = Annotated[
     list[str] | None,
     typer.Option(
-        "--samples", metavar="PATH...", help="Inputs: .npz files, or folders of them. Synthetic ones if left out."
+        "--samples",
+        metavar="PATH...",
+        help="Inputs: .npz files or folders of them; for a model folder also texts, images or audio.",
     ),
 ]
 Shapes = Annotated[
@@ -25,18 +27,45 @@ Shapes = Annotated[
 ]
 Tolerance = Annotated[
     float | None,
-    typer.Option("--tolerance", metavar="X", help="The largest relative error that passes. [default: 0.01]"),
+    typer.Option(
+        "--tolerance", metavar="X", help="The largest relative error that passes. [default: 0.01; bfloat16: 0.08]"
+    ),
 ]
 Provider = Annotated[
     str | None,
     typer.Option(
         "--provider",
         metavar="auto|cuda|webgpu|simulated",
-        help="Where fp16 runs. [default: auto, which is CUDA if it works]",
+        help="Where fp16 runs. [default: auto, which is the target's own provider if that works]",
     ),
 ]
-ReportFile = Annotated[
-    Path | None, typer.Option("--report", metavar="FILE", help="Also write the full report, as .json or .html.")
+Reports = Annotated[
+    list[Path] | None,
+    typer.Option("--report", metavar="FILE", help="Also write a report: .json, .html, .md or JUnit .xml. Repeatable."),
+]
+Target = Annotated[
+    str | None,
+    typer.Option("--target", metavar="cuda|tensorrt|webgpu", help="Where the file will run. [default: cuda]"),
+]
+OpLibraries = Annotated[
+    list[str] | None, typer.Option("--op-library", metavar="PATH", help="A library of custom operators. Repeatable.")
+]
+KeepOutputs = Annotated[
+    list[str] | None,
+    typer.Option("--keep-output", metavar="GLOB", help="Drop all other outputs, and what only they need. Repeatable."),
+]
+MinShare = Annotated[
+    float | None,
+    typer.Option("--min-fp16-share", metavar="X", help="Fail if less of the matrix work is in fp16, as in 0.9."),
+]
+Revision = Annotated[
+    str | None, typer.Option("--revision", metavar="REV", help="The branch, tag or commit of a Hugging Face model.")
+]
+Task = Annotated[
+    str | None, typer.Option("--task", metavar="TASK", help="What to export a checkpoint for. Inferred if left out.")
+]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with a checkpoint.")
 ]
 Probes = Annotated[
     bool | None,

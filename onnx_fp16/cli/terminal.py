@@ -1,27 +1,30 @@
-"""What every command shows: results on stdout, and progress, warnings and errors on stderr."""
+"""What every command shows: results on stdout, and warnings and errors on stderr."""
 
 from __future__ import annotations
 
 import functools
 import os
 import sys
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import ParamSpec
+from collections.abc import Callable
+from typing import ParamSpec, TextIO
 
 import typer
 
-from onnx_fp16 import progress
-from onnx_fp16.errors import ConversionWarning, OnnxFp16Error
+from onnx_fp16.errors import ConversionWarning, InputError, OnnxFp16Error
 from onnx_fp16.report.text import printable
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+_TRACEBACK = "ONNX_FP16_TRACEBACK"
 
 P = ParamSpec("P")
 
 
 def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
+    """Python would end on any exception with status 1, which is reserved for a check that failed."""
+
     @functools.wraps(command)
     def run(*arguments: P.args, **options: P.kwargs) -> None:
         for stream in (sys.stdout, sys.stderr):
@@ -32,52 +35,66 @@ def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
                 warnings.simplefilter("always", ConversionWarning)
                 warnings.showwarning = _show_warning
                 command(*arguments, **options)
-        except (OnnxFp16Error, OSError) as error:
-            _say(f"error: {error}")
-            raise typer.Exit(BAD_INPUT) from None
-        except MemoryError:
-            _say("error: out of memory. Try smaller samples, or --no-verify.")
-            raise typer.Exit(BAD_INPUT) from None
+        except typer.Exit:
+            raise
         except KeyboardInterrupt:
-            _say("interrupted")
+            say("interrupted")
             raise typer.Exit(INTERRUPTED) from None
+        except Exception as error:
+            if os.environ.get(_TRACEBACK):
+                traceback.print_exc()
+            say(f"error: {_cause(error)}")
+            raise typer.Exit(BAD_INPUT) from None
 
     return run
+
+
+def reopen_closed_streams() -> None:
+    """Otherwise the next file that is opened takes the number of a closed stream, and gets what is printed."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))
 
 
 def print_result(text: str) -> None:
     """A reader that has had enough, such as `head`, must cost neither the report nor the exit status."""
     try:
         print(text, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _silence(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"The result could not be printed: {error.strerror}.") from None
 
 
-@contextmanager
-def showing_progress() -> Iterator[None]:
-    """One line that is redrawn and then erased, on a terminal only."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+def say(line: str) -> None:
+    try:
+        print(printable(line), file=sys.stderr, flush=True)
+    except OSError:
+        _silence(sys.stderr)
 
-    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(file=sys.stderr), transient=True, redirect_stdout=False) as display:
-        task = display.add_task("start", total=None)
 
-        def show(activity: str, done: int, total: int | None) -> None:
-            display.tasks[0].total = total
-            display.update(task, description=printable(activity), completed=done)
+def flush_stderr() -> None:
+    """Python changes the exit status if it cannot flush a stream as it ends."""
+    try:
+        sys.stderr.flush()
+    except OSError:
+        _silence(sys.stderr)
 
-        with progress.listening(show):
-            yield
+
+def _silence(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OnnxFp16Error | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory. Try smaller samples, or --no-verify."
+    return f"onnx-fp16 itself went wrong ({type(error).__name__}: {error}). Set {_TRACEBACK}=1 to see where."
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
     if issubclass(category, ConversionWarning):  # Those of libraries mean nothing to the command's user.
-        _say(f"warning: {message}")
-
-
-def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr)
+        say(f"warning: {message}")

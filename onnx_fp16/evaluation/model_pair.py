@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from onnx import ModelProto
-
 from onnx_fp16.errors import InputError, RunError, warn
 from onnx_fp16.evaluation.data.batch import Batch
 from onnx_fp16.evaluation.padding.fill import cut
@@ -24,6 +22,7 @@ from onnx_fp16.runtime.providers import choose_backend
 from onnx_fp16.simulation.noise import noise_seeds
 from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.storage.reader import load
+from onnx_fp16.verification.reference import ReferenceRunner
 
 
 class ModelPair(ExitStack):
@@ -38,13 +37,13 @@ class ModelPair(ExitStack):
         has_half = subject.is_half or workspace.config.fp16
         has_full = self._full is not None and (baseline or not has_half)
         self.precisions = [name for name, is_run in (("fp32", has_full), ("fp16", has_half)) if is_run]
-        self.backend = choose_backend(workspace.config.provider, workspace.target)
+        self.backend = choose_backend(workspace.config.provider, workspace.target, workspace.config.op_libraries)
         if self.backend.fault and has_half:
             raise InputError(f"Nothing can be measured here: {self.backend.fault} See `onnx-fp16 doctor`.")
         self.conversion: Report | None = None
         self.padded_batches = 0
         self._half = subject.flow.model
-        self._runners: dict[str, Runner] = {}
+        self._runners: dict[str, Runner | ReferenceRunner] = {}
         # Padding is checked on the fp32 model if there is one, where any change stands out from rounding.
         self._original, self._given = (self._full, "fp32") if self._full else (subject, "fp16")
         self._slowest = 0.0
@@ -60,7 +59,7 @@ class ModelPair(ExitStack):
             return
         workspace = replace(self._workspace, config=self._subject.config, stage=Stopwatch())
         path = workspace.scratch.folder / "converted.onnx"
-        report = convert_graph(workspace, self._subject.loaded, [batch.feed for batch in batches], path)
+        report = convert_graph(workspace, self._subject.loaded, [batch.feed for batch in batches], path).report
         self.conversion = replace(report, source=self._subject.name)
         if report.verdict == "failed":
             warn(f"The conversion failed its check, and `optimize` would not write it. {report.failures[0]}")
@@ -78,17 +77,21 @@ class ModelPair(ExitStack):
             found[precision] = cut(self._outputs(precision, batch, feed, [name]), cuts)
         return found
 
-    def _runner(self, precision: str) -> Runner:
+    def _runner(self, precision: str) -> Runner | ReferenceRunner:
         if precision not in self._runners:
-            is_half = precision == "fp16"
-            model: ModelProto = self._half if is_half else self._original.flow.model
-            executor = self.backend.for_candidates if is_half else self.backend.for_references
-            seeds = noise_seeds(self._original.flow.model)
+            original, target, scratch = self._original.flow.model, self._workspace.target, self._workspace.scratch
+            runner: Runner | ReferenceRunner
             try:
-                runner = Runner(model, executor, self._workspace.target, self._workspace.scratch, seeds=seeds)
+                if precision == "fp16":
+                    runner = Runner(
+                        self._half, self.backend.for_candidates, target, scratch, seeds=noise_seeds(original)
+                    )
+                else:
+                    runner = ReferenceRunner(original, self.backend, target, scratch)
             except RunError as error:
                 raise InputError(f"onnxruntime cannot load the {precision} model: {error}.") from None
-            self._runners[precision] = self.enter_context(runner)
+            self.callback(runner.close)
+            self._runners[precision] = runner
         return self._runners[precision]
 
     def _outputs(self, precision: str, batch: Batch, feed: Feed, names: list[str] | None = None) -> Outputs:

@@ -15,12 +15,11 @@ from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.export.work_list import work_list
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.libraries import explained, quietly
-from onnx_fp16.pipeline import is_folder_source
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import weight_shares, weights
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
 from onnx_fp16.storage import hub
+from onnx_fp16.storage.fetch import is_folder_source, open_folder
 from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.reader import Loaded, load
 from onnx_fp16.targets import HalfType
@@ -92,7 +91,7 @@ def open_subject(model: Any, workspace: Workspace) -> Subject:
     if not is_folder_source(model):
         loaded = load(model, workspace.scratch)
         return Subject(loaded.name, loaded, workspace.config, half)
-    folder = ModelFolder.open(os.fspath(model))
+    folder = open_folder(os.fspath(model), workspace.config.revision)
     if not folder.has_checkpoint:
         path = _graph_in(folder)
         name = f"{folder.name.rstrip('/')}/{path.relative_to(folder.path).as_posix()}"
@@ -118,10 +117,7 @@ def _graph_in(folder: ModelFolder) -> Path:
     return (usual or found)[0]
 
 
-def _fetch_companions(address: str) -> None:
-    from huggingface_hub import snapshot_download
-
-    owner, repository, path = address.removeprefix(hub.PREFIX).split("/", 2)
-    above = posixpath.dirname(posixpath.dirname(path))
-    with explained(f"The files beside {address} could not be fetched"), quietly():
-        snapshot_download(f"{owner}/{repository}", allow_patterns=[posixpath.join(above, p) for p in _COMPANIONS])
+def _fetch_companions(name: str) -> None:
+    address = hub.Address.parse(name)
+    above = posixpath.dirname(posixpath.dirname(address.path))
+    hub.snapshot(address.repository, address.revision, [posixpath.join(above, pattern) for pattern in _COMPANIONS])

@@ -15,7 +15,7 @@ __all__ = ["export_module"]
 
 
 def export_module(
-    module: torch.nn.Module, samples: Any, folder: Path, *, verify: bool = True
+    module: torch.nn.Module, samples: Any, folder: Path, *, verify: bool = True, opset: int | None = None
 ) -> tuple[Path, list[dict[str, np.ndarray]]]:
     """Write `module` as an fp32 file in `folder`, and give its path and `samples` as its feeds.
 
@@ -24,4 +24,4 @@ def export_module(
     require("Exporting a torch module", *EXPORTING)
     from onnx_fp16.export import torch_module
 
-    return torch_module.export(module, samples, folder / "model.onnx", verify=verify)
+    return torch_module.export(module, samples, folder / "model.onnx", verify=verify, opset=opset)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, warn
+from onnx_fp16.report.data import HALF_LABELS
 from onnx_fp16.storage.folder import ModelFolder
+from onnx_fp16.storage.staging import copy_model
 
 _GRAPHS = PurePosixPath("onnx")
-_SUFFIX = "_fp16"
-_MAIN_GRAPH = f"onnx/model{_SUFFIX}.onnx"
+_MAIN_GRAPH = "onnx/model_fp16.onnx"
 _SENTENCE_GRAPH = "onnx/model.onnx"
 
 
@@ -22,7 +24,16 @@ def graph_name(source: PurePosixPath, config: OptimizationConfig) -> str:
     if source.parent not in (PurePosixPath(), _GRAPHS):
         # One part of a pipeline, such as `unet/model.onnx`, is found by its folder and plain name.
         return str(source)
-    return str(_GRAPHS / f"{source.stem}{_SUFFIX if _is_half(config) else ''}.onnx")
+    return str(_GRAPHS / f"{source.stem}{_suffix(config)}.onnx")
+
+
+def possible_names(name: str) -> list[str]:
+    """Where a graph that the default settings put at `name` lies under any settings, the likeliest first."""
+    path = PurePosixPath(name)
+    if path.parent != _GRAPHS:
+        return [name]
+    suffixes = [*(f"_{label}" for label in HALF_LABELS.values()), ""]
+    return [name, *(str(path.with_stem(_plain(path.stem) + suffix)) for suffix in suffixes)]
 
 
 def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], config: OptimizationConfig) -> None:
@@ -38,11 +49,12 @@ def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], 
         except OSError as error:
             raise InputError(f"{folder.path / file} could not be copied: {error.strerror}.") from error
     if _needs_sentence_copy(folder, graphs):
-        shutil.copyfile(staging / _MAIN_GRAPH, staging / _SENTENCE_GRAPH)
-    if settings := folder.read_json("config.json"):
+        copy_model(staging / _MAIN_GRAPH, staging / _SENTENCE_GRAPH)
+    if config.half_type == "float16" and (settings := folder.read_json("config.json")):  # Browsers have no bfloat16.
+        own = settings.get("transformers.js_config")
         external = {Path(graph).name: True for graph in graphs if (staging / f"{graph}_data").exists()}
-        settings["transformers.js_config"] = {
-            "dtype": "fp16" if _is_half(config) else "fp32",
+        settings["transformers.js_config"] = (own if isinstance(own, dict) else {}) | {
+            "dtype": "fp16" if _suffix(config) else "fp32",
             "kv_cache_dtype": "float16" if config.fp16 else "float32",
             "use_external_data_format": external or False,
         }
@@ -51,7 +63,7 @@ def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], 
 
 def warn_of_leftovers(out: Path, folder: ModelFolder, graphs: Sequence[str]) -> None:
     """optimum takes a file with the plain name, wherever it lies, before one with a suffix."""
-    plain = {Path(graph).name.replace(f"{_SUFFIX}.", ".") for graph in graphs}
+    plain = {f"{_plain(Path(graph).stem)}.onnx" for graph in graphs}
     written = {*graphs, _SENTENCE_GRAPH} if _needs_sentence_copy(folder, graphs) else graphs
     for path in sorted(out.rglob("*.onnx")):
         relative = path.relative_to(out).as_posix()
@@ -63,5 +75,10 @@ def _needs_sentence_copy(folder: ModelFolder, graphs: Sequence[str]) -> bool:
     return bool(folder.modules) and _MAIN_GRAPH in graphs
 
 
-def _is_half(config: OptimizationConfig) -> bool:
-    return config.fp16 or config.weights_precision == "float16"
+def _suffix(config: OptimizationConfig) -> str:
+    is_half = config.fp16 or config.weights_precision == config.half_type
+    return f"_{HALF_LABELS[config.half_type]}" if is_half else ""
+
+
+def _plain(stem: str) -> str:
+    return re.sub(f"_({'|'.join(HALF_LABELS.values())})$", "", stem)

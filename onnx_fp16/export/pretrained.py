@@ -28,7 +28,7 @@ def export_pretrained(
     advance(f"export for {task.name}")
     exported = {target / f"{stem}.onnx": g for stem, g in task.export(checkpoint, task.auto_class).items()}
     for path, graph in exported.items():
-        graph.save(path)
+        graph.save(path, config.opset)
     if not config.verify:
         return dict.fromkeys(exported), FolderSamples()
     files = [GraphFile(path) for path in exported]

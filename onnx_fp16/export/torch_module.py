@@ -23,7 +23,9 @@ from onnx_fp16.samples.torch_arguments import call_with, module_feeds
 _SMALLEST_DYNAMIC = 2
 
 
-def export(module: torch.nn.Module, samples: Any, path: Path, *, verify: bool) -> tuple[Path, list[Feed]]:
+def export(
+    module: torch.nn.Module, samples: Any, path: Path, *, verify: bool, opset: int | None
+) -> tuple[Path, list[Feed]]:
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be exported. Pass the module that it was made from.")
     module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
@@ -31,7 +33,7 @@ def export(module: torch.nn.Module, samples: Any, path: Path, *, verify: bool) -
     with _for_inference(module) as ready:
         computation = Computation(ready, lambda feed: _call(ready, feed))
         exported = trace(computation, *_example(computation, feeds))
-        exported.save(path)
+        exported.save(path, opset)
         if verify:
             with closing(GraphFile(path)) as graph:
                 check_export(graph, computation.run, [*feeds, *_other_sizes(computation, graph, feeds[0])])

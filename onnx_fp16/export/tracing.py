@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnxscript.version_converter import convert_version
 
+from onnx_fp16.errors import InputError
 from onnx_fp16.export.axes import Axes, name_axes
 from onnx_fp16.export.tidy import tidy
 from onnx_fp16.libraries import explained, quietly
@@ -49,7 +51,10 @@ class Exported:
     model: ir.Model
     reference: Callable[[Feed], Feed]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, opset: int | None) -> None:
+        """A higher `opset` than the export's own is left to the conversion, which raises any file."""
+        if opset and opset < OPSET:
+            _lower(self.model, opset)
         self.model.ir_version = IR_VERSION
         ir.save(self.model, path, external_data=f"{path.name}_data", size_threshold_bytes=1024)
 
@@ -83,6 +88,13 @@ def trace(computation: Computation, example: Feed, axes: Axes) -> Exported:
 def two_rows(feed: Feed) -> Feed:
     """An example to trace with: the first two rows of `feed`, or its only row twice."""
     return {name: feed[name].take([0, 1], axis=0, mode="wrap") for name in feed}
+
+
+def _lower(model: ir.Model, opset: int) -> None:
+    with explained(f"The export could not be lowered to opset {opset}"), quietly():
+        convert_version(model, opset, fallback=True)
+    if model.opset_imports[""] != opset:
+        raise InputError(f"This model has operators that onnx cannot lower to opset {opset}. Use {OPSET} or later.")
 
 
 def _tensors(feed: Mapping[str, np.ndarray]) -> Tensors:

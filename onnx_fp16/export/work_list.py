@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnx_fp16.config import OptimizationConfig, matches
-from onnx_fp16.errors import InputError, VerificationError, warn
+from onnx_fp16.errors import InputError, VerificationError, suggestion, warn
 from onnx_fp16.export import layout
 from onnx_fp16.libraries import EXPORTING, require
 from onnx_fp16.report import FolderReport, Report
@@ -47,6 +47,7 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
         if config.task:
             warn(f"{folder.name} is already exported, so the task {config.task!r} has no effect.")
     graphs = [GraphFile(path) for path in errors]
+    _check_kept_outputs(config, graphs)
     if config.verify and given:
         samples = given_samples(given, graphs, preprocessor)
     elif config.verify and not folder.has_checkpoint:
@@ -62,7 +63,7 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
                 path=graph.path,
                 name=layout.graph_name(relative, config),
                 label=folder.name if folder.has_checkpoint else f"{folder.name.rstrip('/')}/{relative}",
-                config=_with_half_cache(config, graph),
+                config=_with_kept_outputs(_with_half_cache(config, graph), graph),
                 feeds=feeds,
                 synthetic=samples.synthetic,
                 notes=[*notes, samples.note] if samples.note and feeds else notes,
@@ -93,7 +94,20 @@ def _export(
 def _with_half_cache(config: OptimizationConfig, graph: GraphFile) -> OptimizationConfig:
     """What one step hands to the next is fp16 on both sides, so that no token pays for casting it."""
     globs = [f"{PAST}.*", f"{PRESENT}.*"] if config.fp16 else []
-    if config.output_dtype == "float16":
+    if config.output_dtype == config.half_type:
         globs.append("encoder_hidden_states")
     present = [glob for glob in globs if any(matches(name, [glob]) for name in graph.inputs + graph.outputs)]
     return replace(config, half_io=(*config.half_io, *present))
+
+
+def _check_kept_outputs(config: OptimizationConfig, graphs: Sequence[GraphFile]) -> None:
+    outputs = [name for graph in graphs for name in graph.outputs]
+    for glob in config.keep_outputs:
+        if not any(matches(name, [glob]) for name in outputs):
+            raise InputError(f"--keep-output {glob!r} matches no output of any graph.{suggestion(glob, outputs)}")
+
+
+def _with_kept_outputs(config: OptimizationConfig, graph: GraphFile) -> OptimizationConfig:
+    """A graph none of whose outputs is named keeps them all, as the encoder does that a decoder needs."""
+    globs = [glob for glob in config.keep_outputs if any(matches(name, [glob]) for name in graph.outputs)]
+    return replace(config, keep_outputs=globs)

@@ -12,6 +12,7 @@ from onnx_fp16.graph.passes.dead import remove_dead
 from onnx_fp16.graph.passes.duplicates import merge_duplicates
 from onnx_fp16.graph.passes.folding import fold_constants
 from onnx_fp16.graph.passes.identities import bypass_identities
+from onnx_fp16.graph.passes.respelling import multiply_outer_products, respell_rms_norms
 from onnx_fp16.graph.passes.shape_folding import fold_shapes
 
 _LEVEL_1 = (
@@ -24,6 +25,7 @@ _LEVEL_1 = (
     merge_duplicates,
     remove_dead,
 )
+_RESPELLINGS = (respell_rms_norms, multiply_outer_products)
 _MAX_ROUNDS = 12  # Each round lets shape inference see a little further.
 
 
@@ -36,4 +38,6 @@ def run_passes(context: Context, level: int) -> dict[str, int]:
             counts[run.__name__] += run(context)
         if counts.total() == before:
             break
+    for run in _RESPELLINGS if level else ():
+        counts[run.__name__] += run(context)
     return dict(+counts)

@@ -18,6 +18,9 @@ _OPAQUE = "opaque"  # A domain that inference knows nothing of.
 Shape = tuple[int | str | None, ...]
 """Each axis is a size, a name, or unknown."""
 
+_USUAL_RANK, _LONGEST_VECTOR = 4, 100_000
+_PASSING_SIZES = ("Add", "Cast", "Gather", "Identity", "Mul", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze")
+
 
 def declared_shape(value: ValueInfoProto | TypeProto) -> Shape | None:
     tensor = (value.type if isinstance(value, ValueInfoProto) else value).tensor_type
@@ -97,7 +100,7 @@ def _without_declared_shapes(model: ModelProto, size_of_axis: Callable[[str, int
 
 def _inferred(model: ModelProto) -> dict[str, Shape]:
     with suppress(*INFERENCE_ERRORS):  # The inputs and the stored tensors are still known.
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        model = onnx.shape_inference.infer_shapes(model, data_prop=_has_short_vectors(model))
     shapes: dict[str, Shape] = {}
     for graph in walk.graphs(model.graph):
         for value in (*graph.input, *graph.value_info, *graph.output):
@@ -105,3 +108,19 @@ def _inferred(model: ModelProto) -> dict[str, Shape]:
                 shapes[value.name] = shape
         shapes.update({t.name: tuple(t.dims) for t in graph.initializer if t.name not in shapes})
     return shapes
+
+
+def _has_short_vectors(model: ModelProto) -> bool:
+    """ONNX follows each element of a vector of sizes, and a few dozen Concats can double one until memory is full."""
+    lengths: dict[str, int] = {}  # Upper bounds, for the values that are put together from sizes.
+    for node in walk.nodes(model.graph):
+        known = [lengths.get(name, 1) for name in node.input]
+        if node.op_type == "Shape":
+            lengths[node.output[0]] = _USUAL_RANK
+        elif node.op_type == "Concat":
+            lengths[node.output[0]] = sum(known)
+            if lengths[node.output[0]] > _LONGEST_VECTOR and any(name in lengths for name in node.input):
+                return False
+        elif node.op_type in _PASSING_SIZES and known and max(known) > 1:
+            lengths.update(dict.fromkeys(node.output, max(known)))
+    return True

@@ -24,7 +24,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import zip_longest
 
 import numpy as np
@@ -40,9 +40,10 @@ _UNKNOWN = (*types.INFERENCE_ERRORS, onnx.defs.SchemaError, LookupError)
 """Raised where an input is unknown, or where the node is for the runtime to complain of."""
 
 _MAX_RANK = 8
+_LONGEST = 64  # Elements of a vector that is followed. A graph can double one with each node.
 _TO_THE_END = 2**31 - 1
 _BROADCASTING = COMPARISONS | ops("Add And Div Max Min Mod Mul Or Pow Sub Sum Where")
-_LIKE_FIRST_INPUT = ops("BiasGelu FastGelu Gelu QuickGelu")
+_LIKE_FIRST_INPUT = ops("BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding")
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Sizes:
                         self._note_shape(name, shape)
             with suppress(*_UNKNOWN):
                 content = self._content(node) if walk.key(node) not in self._protected else None
-                if content is not None and (array := np.asarray(content, object)).ndim <= 1:
+                if content is not None and (array := np.asarray(content, object)).ndim <= 1 and array.size <= _LONGEST:
                     self.contents[node.output[0]] = array
 
     def _note_shape(self, value: str, shape: Iterable[Dim | str | None]) -> None:
@@ -140,6 +141,12 @@ class Sizes:
             self._differences[total, terms[1]] = terms[0]
         return total
 
+    def _undo(self, op: str, left: Dim, right: Dim) -> Dim | None:
+        """A difference or a quotient. A dynamic one may be negative or zero, which means more to a Reshape."""
+        if isinstance(left, int) and isinstance(right, int) and right > 0 and left >= right:
+            return left - right if op == "Sub" else left // right
+        return self._differences.get((left, right)) if op == "Sub" else None
+
     def _quotient(self, dividend: Dims, divisor: list[Dim]) -> Dim | None:
         """One product over another. None unless the division cancels exactly."""
         above = math.prod(size for size in dividend if isinstance(size, int))
@@ -149,6 +156,10 @@ class Sizes:
         if not below or above % below or min(symbols.values(), default=0) < 0:
             return None
         return self._combine("Mul", [above // below, *symbols.elements()])
+
+    def is_at_most(self, size: Dim, bound: Dim) -> bool:
+        """Whether `size` is the length of a slice that was asked to be `bound` long."""
+        return self._upper_bounds.get(size) == bound
 
     def _broadcast(self, first: Dims, second: Dims) -> Dims:
         pairs = zip_longest(reversed(first), reversed(second), fillvalue=1)
@@ -259,6 +270,8 @@ class Sizes:
 
     def _fused(self, node: NodeProto) -> Sequence[_PartialShape | None]:
         first = self.shapes[node.input[0]]
+        if node.op_type == "EmbedLayerNormalization":
+            return [(*first, self.shapes[node.input[2]][1])]
         if node.op_type == "Attention":
             return [(*first[:2], walk.attribute(node, "qkv_hidden_sizes", [None])[-1])]
         if node.op_type in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
@@ -321,6 +334,8 @@ class Sizes:
             return first.reshape(1)
         if op in ("Add", "Mul") and all(isinstance(size, Size) or size >= 0 for array in inputs for size in array.flat):
             return np.frompyfunc(lambda *terms: self._combine(op, terms), 2, 1)(*inputs)
+        if op in ("Sub", "Div"):
+            return np.frompyfunc(partial(self._undo, op), 2, 1)(*inputs)
         if op == "Where":
             return np.where(first.astype(bool), *others)
 

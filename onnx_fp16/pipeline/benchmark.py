@@ -10,16 +10,18 @@ from onnx_fp16.errors import InputError, RunError, warn
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.pipeline.workspace import Workspace, open_workspace
+from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.report.latency import Benchmark
-from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.runtime.gpu import nvidia_gpu
 from onnx_fp16.runtime.latency import can_bind, measure_latency
-from onnx_fp16.runtime.providers import Backend, check_health, choose_backend, nvidia_gpu
+from onnx_fp16.runtime.providers import Backend, check_health, choose_backend
 from onnx_fp16.samples.conform import conform
 from onnx_fp16.samples.given import SampleSource, read_samples
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.storage.reader import Loaded, load
 from onnx_fp16.targets import Target
+from onnx_fp16.verification.reference import ReferenceRunner
 
 MOST_SAMPLES = 8
 _SHOWN_INPUTS = 3
@@ -30,34 +32,36 @@ def benchmark_models(
 ) -> Benchmark:
     """`provider` is `cuda`, `cpu`, or None for CUDA if it works. One model is loaded at a time."""
     with open_workspace(config) as workspace:
-        backend = _backend(provider, workspace.target)
+        backend = _backend(provider, workspace.target, config.op_libraries)
         models = [load(name, workspace.scratch) for name in names]
         feeds, origin = _given(workspace, models[0], samples) if samples else _synthetic(workspace, models[0], backend)
         fitted = [_fitted(workspace, model, feeds) for model in models]  # Before anything is timed.
         latencies = []
         for model, own_feeds in zip(models, fitted, strict=True):
             with _naming(model):
-                latencies.append(measure_latency(model, [feed.load for feed in own_feeds], backend.provider))
+                latencies.append(
+                    measure_latency(model, [feed.load for feed in own_feeds], backend.with_defaults, workspace.scratch)
+                )
         runtime = f"onnxruntime {backend.version} on {backend.device}"
         return Benchmark(backend.provider, runtime, origin, latencies, list(_notes(backend, models)))
 
 
-def _backend(provider: str | None, target: Target) -> Backend:
-    cpu = choose_backend("simulated", target)
+def _backend(provider: str | None, target: Target, op_libraries: Sequence[str]) -> Backend:
+    cpu = choose_backend("simulated", target, op_libraries)
     if provider == "cpu":
         return cpu
-    if provider is None and (problem := check_health("cuda", target).problem):
+    if provider is None and (problem := check_health("cuda").problem):
         if gpu := nvidia_gpu():
             warn(f"The GPU ({gpu}) was not used, so the CPU is timed: {problem} See `onnx-fp16 doctor`.")
         return cpu
-    return choose_backend("cuda", target)
+    return choose_backend("cuda", target, op_libraries)
 
 
 def _given(workspace: Workspace, model: Loaded, samples: SampleSource) -> tuple[list[OnDisk], str]:
     if workspace.config.shapes:
         warn("--shape has no effect, since samples are given.")
     with _naming(model):
-        feeds = [OnDisk(feed, workspace.scratch) for _, feed in read_samples(samples, model.model)]
+        feeds = [OnDisk(given.feed, workspace.scratch) for given in read_samples(samples, model.model)]
     if len(feeds) <= MOST_SAMPLES:
         return feeds, f"{len(feeds)} given"
     spread = [feeds[at * len(feeds) // MOST_SAMPLES] for at in range(MOST_SAMPLES)]
@@ -65,10 +69,11 @@ def _given(workspace: Workspace, model: Loaded, samples: SampleSource) -> tuple[
 
 
 def _synthetic(workspace: Workspace, model: Loaded, backend: Backend) -> tuple[list[OnDisk], str]:
-    assert model.path
-    synthesiser = Synthesiser(Flow(canonicalise(model).model), workspace.config.shapes)
-    with _naming(model), Executor(backend.provider, as_deployed=True).open(model.path) as session:
-        feed, _ = next(synthesiser.samples(session.run))
+    flow = Flow(canonicalise(model).model)
+    synthesiser = Synthesiser(flow, workspace.config.shapes)
+    target = workspace.for_half_type(half_type_of(model.model)).target
+    with _naming(model), ReferenceRunner(flow.model, backend, target, workspace.scratch) as runner:
+        feed, _ = next(synthesiser.samples(runner.run))
     shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in feed.items()]
     shown = ", ".join(shapes[:_SHOWN_INPUTS])
     if len(shapes) > _SHOWN_INPUTS:

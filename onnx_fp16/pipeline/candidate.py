@@ -20,6 +20,8 @@ from onnx_fp16.storage.writer import write
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.verdict import Verdict, verify_file
 
+_PREFIX = "candidate-"
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -48,15 +50,26 @@ class Candidate:
 
 
 def convert(workspace: Workspace, graph: Optimised, findings: Findings, like: Path) -> Candidate:
-    """Plan, apply the plan, and write the result. The file gets the name of `like`, in a new folder beside it."""
+    """Plan, apply the plan, and write the result."""
     with workspace.stage("plan"):
         plan = graph.planner.plan(findings)
+    return written(workspace, graph, findings, plan, like)
+
+
+def written(workspace: Workspace, graph: Optimised, findings: Findings, plan: Plan, like: Path) -> Candidate:
+    """The file gets the name of `like`, in a new folder beside it."""
     with workspace.stage("convert"):
         model = apply(workspace, graph, plan)
     with workspace.stage("write"):
-        path = Path(tempfile.mkdtemp(prefix="candidate-", dir=like.parent)) / like.name
+        path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=like.parent)) / like.name
         size = write(model, path, workspace.config.external_data)
     return Candidate(graph, findings, plan, model, path, size)
+
+
+def discard_all(like: Path) -> None:
+    """Remove every candidate that was written for `like`."""
+    for folder in like.parent.glob(f"{_PREFIX}*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def apply(workspace: Workspace, graph: Optimised, plan: Plan) -> ModelProto:

@@ -59,5 +59,5 @@ def diagnose(
     if is_wrong:
         worst = outcome.exceeded(binding=True)[0]
         if worst.sample is None or worst.sample.scenario is ONCE:  # A trace shows one run, and so no drift.
-            bad_step = first_bad_step(flow, errors, worst.output, worst.limit)
+            bad_step = first_bad_step(flow, errors, worst.output, worst.limit, judge.backend.method != "simulated")
     return Diagnosis(work, errors, bad_step, peaks)

@@ -1,9 +1,11 @@
-"""A checkpoint, or a folder of ONNX graphs, to a folder of converted graphs."""
+"""A checkpoint, or a folder of ONNX graphs, to a folder of converted graphs, and the check of such a folder."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +13,137 @@ from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, VerificationError, collect_warnings
 from onnx_fp16.export import layout
 from onnx_fp16.export.work_list import Job, work_list
-from onnx_fp16.pipeline.stages import convert_graph
+from onnx_fp16.pipeline.plans import Plans
+from onnx_fp16.pipeline.provenance import digests_of_files
+from onnx_fp16.pipeline.stages import Converted, compare_graphs, convert_graph
 from onnx_fp16.pipeline.workspace import open_workspace
-from onnx_fp16.progress import Stopwatch
+from onnx_fp16.progress import Stopwatch, advance
 from onnx_fp16.report import FolderReport, Report
-from onnx_fp16.samples.given import listed
+from onnx_fp16.samples.given import listed, named_paths
+from onnx_fp16.storage import hub
+from onnx_fp16.storage.fetch import converted_graphs, is_folder_source, open_converted, open_folder
 from onnx_fp16.storage.folder import ModelFolder
+from onnx_fp16.storage.reader import check_unchanged, stamps_of
 from onnx_fp16.storage.scratch import scratch_space
 from onnx_fp16.storage.staging import check_targets, publish, staged
 
 
-def optimize_folder(source: str, out: Path, config: OptimizationConfig, samples: Any, force: bool) -> FolderReport:
+def optimize_folder(source: str, out: Path, plans: Plans, samples: Any, force: bool) -> FolderReport:
     """Export `source` if it is a checkpoint, convert each graph, and write the folder `out`."""
+    config = plans.config
     _check_out(out, Path(source).expanduser(), force)
+    files_read = [*plans.files_read, *named_paths(samples)]
+    plans.check_target(files_read, [out])
+    with staged(out, "onnx") as staging, _exported(source, config, samples) as export:
+        folder = export.folder
+        if config.save_plan and Path(config.save_plan).resolve().is_relative_to(folder.path.resolve()):
+            raise InputError(f"--save-plan {config.save_plan} is in the source folder, which is never changed.")
+        with collect_warnings() as warnings:
+            layout.warn_of_leftovers(out, folder, [job.name for job in export.jobs])
+        export.warnings += warnings
+        converted = {job.name: _convert(job, staging, plans) for job in export.jobs}
+        result = export.folder_report({name: each.report for name, each in converted.items()})
+        if result.verdict != "failed" or config.keep_failed:
+            layout.write_companions(folder, staging, list(converted), config)
+            targets = _checked_targets(staging, out, folder, files_read)
+            plans.check_target(files_read, targets)
+            plans.save({name: each.plan for name, each in converted.items()})
+            publish(staging, out)
+            result = FolderReport({n: replace(report, output=str(out / n)) for n, report in result.graphs.items()})
+    return _unless_failed(result)
+
+
+def verify_folder(reference: Any, candidate: Any, config: OptimizationConfig, samples: Any) -> FolderReport:
+    """Judge each graph in the folder `candidate` against the graph of `reference` that it was made from."""
+    if candidate is None:
+        return _verify_alone(os.fspath(reference), config, samples)
+    if not (is_folder_source(reference) and is_folder_source(candidate)):
+        raise InputError("A folder is verified against a folder or a Hugging Face id, and a file against a file.")
+    converted = open_converted(os.fspath(candidate))
+    with _exported(os.fspath(reference), config, samples) as export:
+        paths = {job.name: _counterpart(job, converted) for job in export.jobs}
+        reports = {job.name: _compare(job, paths[job.name]) for job in export.jobs}
+        result = export.folder_report(reports)
+    by_path = {paths[name].relative_to(converted.path).as_posix(): report for name, report in result.graphs.items()}
+    return _unless_failed(FolderReport(by_path))
+
+
+@dataclass
+class _Export:
+    """The fp32 graphs of a folder, and what all their reports have in common."""
+
+    folder: ModelFolder
+    jobs: list[Job]
+    sample_files: list[Path]
+    warnings: list[str]
+    seconds: dict[str, float]
+
+    def folder_report(self, by_job: Mapping[str, Report]) -> FolderReport:
+        digests = self._digests() if any(report.sha256 for report in by_job.values()) else {}
+        reports: dict[str, Report] = {}
+        for job in self.jobs:
+            report = by_job[job.name]
+            reports[job.name] = replace(
+                report,
+                source=job.label,
+                samples="synthetic" if job.synthetic and report.samples else report.samples,
+                revision=hub.revision_of(self.folder.path),
+                sha256=report.sha256 | digests,
+                notes=[*job.notes, *report.notes],
+                warnings=[*self.warnings, *report.warnings],
+                seconds=({} if reports else self.seconds) | report.seconds,  # Shared stages are counted once.
+            )
+        return FolderReport(reports)
+
+    def _digests(self) -> dict[str, dict[str, str]]:
+        """Of the user's own files, in place of the export and the feeds that were made from them."""
+        files = {
+            "source": self.folder.weight_files() if self.folder.has_checkpoint else [],
+            "samples": self.sample_files,
+        }
+        return {role: digests_of_files(paths) for role, paths in files.items() if paths}
+
+
+@contextmanager
+def _exported(source: str, config: OptimizationConfig, samples: Any) -> Iterator[_Export]:
     given = None if samples is None else listed(samples)
     stopwatch = Stopwatch()
-    with scratch_space() as scratch, staged(out, "onnx") as staging:
+    with scratch_space() as scratch:
         with collect_warnings() as warnings:
             with stopwatch("fetch"):
-                folder = ModelFolder.open(source)
+                folder = open_folder(source, config.revision)
+            weights = stamps_of(folder.weight_files() if folder.has_checkpoint else [])
             with stopwatch("export"):
                 jobs = work_list(folder, config, given, scratch.folder)
-            layout.warn_of_leftovers(out, folder, [job.name for job in jobs])
-        reports = {job.name: _convert(job, staging, warnings) for job in jobs}
-        # Stages that the graphs share are counted once.
-        first = jobs[0].name
-        reports[first] = replace(reports[first], seconds=stopwatch.seconds | reports[first].seconds)
-        written = FolderReport(reports).verdict != "failed" or config.keep_failed
-        if written:
-            layout.write_companions(folder, staging, list(reports), config)
-            _publish(staging, out, folder)
-    result = FolderReport({n: replace(r, output=str(out / n) if written else None) for n, r in reports.items()})
+            check_unchanged(weights)
+        yield _Export(folder, jobs, named_paths(samples), warnings, stopwatch.seconds)
+
+
+def _verify_alone(source: str, config: OptimizationConfig, samples: Any) -> FolderReport:
+    """Each graph against itself widened to fp32."""
+    if samples is not None:
+        raise InputError(f"To verify {source} on samples, name its fp32 source too: verify SOURCE {source}")
+    reports = {}
+    for name, path in converted_graphs(source).items():
+        with open_workspace(config) as workspace:
+            reports[name] = compare_graphs(workspace, path, None, None)
+    return _unless_failed(FolderReport(reports))
+
+
+def _counterpart(job: Job, converted: ModelFolder) -> Path:
+    for name in layout.possible_names(job.name):
+        if (converted.path / name).is_file():
+            return converted.path / name
+    raise InputError(f"{converted.name} has no {job.name}, which {job.label} converts to. Was it made from that model?")
+
+
+def _compare(job: Job, path: Path) -> Report:
+    advance(f"graph {job.name}")
+    with open_workspace(job.config) as workspace:
+        return compare_graphs(workspace, job.path, path, job.feeds or None)
+
+
+def _unless_failed(result: FolderReport) -> FolderReport:
     if result.verdict == "failed":
         raise VerificationError(result)
     return result
@@ -56,24 +158,18 @@ def _check_out(out: Path, source: Path, force: bool) -> None:
         raise InputError(f"{out} already exists. Use --force (force=True) to replace the files that this writes.")
 
 
-def _convert(job: Job, staging: Path, warnings: Sequence[str]) -> Report:
+def _convert(job: Job, staging: Path, plans: Plans) -> Converted:
+    advance(f"graph {job.name}")
     path = staging / job.name
     path.parent.mkdir(parents=True, exist_ok=True)
     with open_workspace(job.config) as workspace:
-        report = convert_graph(workspace, job.path, job.feeds or None, path)
-    return replace(
-        report,
-        source=job.label,
-        samples="synthetic" if job.synthetic and report.samples else report.samples,
-        notes=[*job.notes, *report.notes],
-        warnings=[*warnings, *report.warnings],
-    )
+        return convert_graph(workspace, job.path, job.feeds or None, path, plans.saved(job.name))
 
 
-def _publish(staging: Path, out: Path, folder: ModelFolder) -> None:
+def _checked_targets(staging: Path, out: Path, folder: ModelFolder, files_read: Sequence[Path]) -> list[Path]:
     targets = [out / path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
     for target in targets:
         if target.parent.resolve().is_relative_to(folder.path.resolve()):
             raise InputError(f"{target} is in the source folder, which is never changed. Choose another output.")
-    check_targets(targets, (), force=True)
-    publish(staging, out)
+    check_targets(targets, files_read, force=True)
+    return targets

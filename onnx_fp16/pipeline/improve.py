@@ -12,28 +12,31 @@ from onnx_fp16.pipeline.optimised import optimise
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.plan import Findings
-from onnx_fp16.precision.planner import Planner
 from onnx_fp16.tuning.beyond_samples import keep_state_updates, repair_probes
+from onnx_fp16.tuning.deadline import Deadline
+from onnx_fp16.tuning.long_sums import widen_long_sums
 from onnx_fp16.tuning.repair import Repaired, repair
-from onnx_fp16.tuning.trials import ApplyPlan
+from onnx_fp16.tuning.trials import Bench
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.verdict import Verdict
 
-_Search = Callable[[Planner, Findings, Judge, ApplyPlan, Verdict], Repaired]
+_Search = Callable[[Bench, Findings, Verdict], Repaired]
 
 
-def improve(workspace: Workspace, source: Source, judge: Judge | None, first: Candidate, like: Path) -> Candidate:
+def improve(
+    workspace: Workspace, source: Source, judge: Judge | None, first: Candidate, like: Path, deadline: Deadline
+) -> Candidate:
     """The best candidate that can be had from `first`, which may be `first` itself. The others are discarded."""
     if judge is None:
         return first
-    attempts = _Attempts(workspace, source, judge, like)
-    if not first.fails or not first.graph.fusions:
-        return attempts.repaired(first)
+    attempts = _Attempts(workspace, source, judge, like, deadline)
+    best = attempts.with_fewer_fusions(first) if first.fails and first.graph.fusions else attempts.repaired(first)
 
-    best = attempts.with_fewer_fusions(first)
     dropped = sorted(first.graph.fusions.keys() - best.graph.fusions.keys())
     notes = [*first.graph.notes, *best.graph.notes]
     notes += [f"The fusion {kind} was left out: with it the model fails verification." for kind in dropped]
+    if deadline.was_reached:
+        notes.append("The search reached --time-limit. This is the best candidate that it had found by then.")
     return replace(best, graph=replace(best.graph, notes=list(dict.fromkeys(notes))))
 
 
@@ -43,12 +46,13 @@ class _Attempts:
     source: Source
     judge: Judge
     like: Path
+    deadline: Deadline
 
     def repaired(self, candidate: Candidate) -> Candidate:
         config = self.workspace.config
         if not (config.repair and config.fp16) or candidate.verdict is None or candidate.verdict.backend.fault:
             return candidate
-        for search in (keep_state_updates, repair, repair_probes):
+        for search in (keep_state_updates, widen_long_sums, repair, repair_probes):
             candidate = self.after(search, candidate)
         return candidate
 
@@ -57,8 +61,9 @@ class _Attempts:
         assert verdict
         if not (verdict.needs_repair or verdict.missed) or (search is repair_probes and candidate.fails):
             return candidate
+        bench = Bench(graph.planner, self.judge, partial(apply, workspace, graph), self.deadline)
         with workspace.stage("repair"):
-            found = search(graph.planner, candidate.findings, self.judge, partial(apply, workspace, graph), verdict)
+            found = search(bench, candidate.findings, verdict)
         best = candidate
         if found.findings is not candidate.findings:
             if candidate.fails:

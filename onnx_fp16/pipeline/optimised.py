@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 
 from onnx_fp16.errors import warn
 from onnx_fp16.graph import edit
+from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.fusion import Fused, fuse
+from onnx_fp16.graph.opset import raised
 from onnx_fp16.graph.optimise import run_passes
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.pipeline.source import Source
@@ -17,7 +19,7 @@ from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.tuning.overflow import findings_from_ranges
 from onnx_fp16.tuning.ranges import Range, measure_ranges
-from onnx_fp16.tuning.streams import rescale_streams
+from onnx_fp16.tuning.streams import StreamScales, find_stream_scales, rescale_streams
 from onnx_fp16.verification.judge import Judge
 
 
@@ -29,49 +31,71 @@ class Optimised:
     """It holds the graph."""
     changes_by_pass: dict[str, int]
     fusions: dict[str, int]
+    declined: Mapping[str, tuple[str, str]]
+    """For each node that nearly matched a fusion, its kind and why it was declined."""
     notes: list[str]
     ranges: Mapping[str, Range] | None
     """None if no model was run."""
+    streams: StreamScales
     findings: Findings
     """What follows from the ranges."""
 
 
 def optimise(workspace: Workspace, source: Source, judge: Judge | None, without: Collection[str] = ()) -> Optimised:
     """`without` names the kinds of fusion to leave out. Without a judge, no model is run."""
+    graph = rewritten(workspace, source, without)
+    config = workspace.config
+    if not config.fp16:
+        return graph
+    if judge is None:
+        for fusion in workspace.target.fusions:
+            if fusion.narrows and fusion.kind in graph.fusions:
+                warn(f"{fusion.kind} was fused without verification, and {fusion.narrows}. Verify, or use --level 1.")
+        return graph
+
+    may_rescale = config.converter == "native"
+    with workspace.stage("ranges"):
+        ranges = measure_ranges(judge, graph.planner.flow)
+        if may_rescale and (streams := find_stream_scales(graph.planner, ranges)).bits:
+            graph = with_streams_scaled(workspace, graph, streams)
+            ranges = measure_ranges(judge, graph.planner.flow)
+        return replace(graph, ranges=ranges, findings=findings_from_ranges(graph.planner, ranges, may_rescale))
+
+
+def rewritten(workspace: Workspace, source: Source, without: Collection[str]) -> Optimised:
+    """The source at its new opset, after the passes and the fusions. Nothing has been measured on it."""
     config, target, original = workspace.config, workspace.target, source.canonical
     level, notes = config.optimization_level, []
     if level and target.half.tensor_type in original.types.values():
         label = target.half.label
         notes.append(f"The model already has {label} values, so its graph was not optimised. --reconvert starts anew.")
         level = 0
+    if level > max(fusion.level for fusion in target.fusions):
+        notes.append(f"Level {level} fuses nothing more for {target.label}, which gets only standard operators.")
     if source.half_io and config.fp16 and config.keep_io_types:
         inputs = {value.name for value in original.model.graph.input}
         kept = [name for name in source.half_io if name in inputs or not config.output_dtype]
         config = replace(config, half_io=[*config.half_io, *map(glob.escape, kept)])
 
     with workspace.stage("optimise"):
-        context = Context(edit.copy(original.model), original.selection.protected, workspace.scratch)
+        model = edit.copy(original.model)
+        if config.opset:
+            model = canonicalise(replace(source.loaded, model=raised(model, config.opset))).model
+        context = Context(model, original.selection.protected, workspace.scratch)
         changes = run_passes(context, level)
         fusions = [fusion for fusion in target.fusions if fusion.level <= level and fusion.kind not in without]
-        has_cuda = judge is not None and judge.backend.method == "cuda"
-        fused = fuse(context, fusions, has_cuda) if fusions else Fused()
-    notes += [f"The fusion {kind} was left out: {why}." for kind, why in fused.left_out.items()]
-    if config.fp16 and judge is None:
-        for fusion in fusions:
-            if fusion.narrows and fusion.kind in fused.counts:
-                warn(f"{fusion.kind} was fused without verification, and {fusion.narrows}. Verify, or use --level 1.")
-
+        fused = fuse(context, fusions) if level else Fused()
     with workspace.stage("plan"):
         planner = Planner(context.model, config, original.selection, target)
-    ranges, findings = None, Findings()
-    if judge and config.fp16:
-        with workspace.stage("ranges"):
-            ranges = measure_ranges(judge, planner.flow)
-            streams = rescale_streams(planner, ranges, workspace.scratch) if config.converter == "native" else None
-            if streams:
-                planner = Planner(streams.model, config, original.selection, target)
-                ranges = measure_ranges(judge, planner.flow)
-                changes = changes | {rescale_streams.__name__: len(streams.notes)}
-                notes += streams.notes
-            findings = findings_from_ranges(planner, ranges, may_rescale=config.converter == "native")
-    return Optimised(planner, changes, fused.counts, notes, ranges, findings)
+    return Optimised(planner, changes, fused.counts, fused.declined, notes, None, StreamScales(), Findings())
+
+
+def with_streams_scaled(workspace: Workspace, graph: Optimised, streams: StreamScales) -> Optimised:
+    old = graph.planner
+    return replace(
+        graph,
+        planner=Planner(rescale_streams(old, streams, workspace.scratch), old.config, old.selection, workspace.target),
+        changes_by_pass=graph.changes_by_pass | {rescale_streams.__name__: len(streams.bits)},
+        notes=[*graph.notes, *streams.notes],
+        streams=streams,
+    )

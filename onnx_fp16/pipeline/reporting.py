@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.config import OptimizationConfig, as_data
 from onnx_fp16.errors import warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.pipeline import per_node
+from onnx_fp16.pipeline import per_node, provenance
 from onnx_fp16.pipeline.candidate import Candidate
+from onnx_fp16.pipeline.deployment import Deployment
 from onnx_fp16.pipeline.diagnosis import Diagnosis
+from onnx_fp16.pipeline.missing_kernels import missing_kernel_notes
 from onnx_fp16.pipeline.optimised import Optimised
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision import census, work
 from onnx_fp16.precision.weights import is_strict
-from onnx_fp16.report import KeptNode, Report
+from onnx_fp16.report import Declined, KeptNode, Report
+from onnx_fp16.report.text import share_text
+from onnx_fp16.storage import hub
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.targets import HalfType
 from onnx_fp16.verification.verdict import Verdict
 
-_WEBGPU_NOTE = "WebGPU accumulates in fp16, so its rounding error is larger than CUDA's."
+_WEBGPU_NOTE = (
+    "WebGPU accumulates in fp16, so its rounding error is larger than CUDA's. --target webgpu plans for that."
+)
 
 
-def of_conversion(workspace: Workspace, source: Source, candidate: Candidate, diagnosis: Diagnosis) -> Report:
+def of_conversion(
+    workspace: Workspace, source: Source, candidate: Candidate, diagnosis: Diagnosis, deployment: Deployment
+) -> Report:
     config, graph, plan, verdict = workspace.config, candidate.graph, candidate.plan, candidate.verdict
     facts = graph.planner.facts
     with workspace.stage("report"):
@@ -32,11 +42,13 @@ def of_conversion(workspace: Workspace, source: Source, candidate: Candidate, di
         result = verdict.flow if verdict and verdict.flow else Flow(candidate.model)
         report = _unverified(workspace, source, result, candidate.size, diagnosis, warn_of_shares=config.fp16)
         if verdict:
-            report = _with_verdict(report, verdict, diagnosis)
-        if failure := _strictness_failure(config, result, report.fp32_weights):
-            report = replace(report, verdict="failed", failures=[*report.failures, failure])
+            report = _with_verdict(report, verdict, diagnosis, deployment)
+            report = _with_digests(report, source, sorted(candidate.path.parent.iterdir()), verdict)
+        report = _failed_by(report, _strictness_failure(config, result, report.fp32_weights))
+        report = _failed_by(report, _share_failure(config, report))
         if config.fp16:
-            report = replace(report, kept_fp32=list(per_node.kept_nodes(facts, plan)))
+            notes = [*report.notes, *missing_kernel_notes(result, workspace.target, diagnosis.work)]
+            report = replace(report, kept_fp32=list(per_node.kept_nodes(facts, plan)), notes=notes)
         if config.trace and flow_was_read_back:
             report = replace(report, layers=list(per_node.planned_layers(facts, plan, diagnosis)))
         return replace(
@@ -45,18 +57,27 @@ def of_conversion(workspace: Workspace, source: Source, candidate: Candidate, di
             rescaled=list(per_node.rescaled_nodes(facts.flow, plan)),
             optimizations=graph.changes_by_pass,
             fusions=graph.fusions,
+            declined=[Declined(kind, node, reason) for node, (kind, reason) in graph.declined.items()],
             repair_runs=candidate.repair_runs,
             notes=[*graph.notes, *report.notes, *_unchecked_notes(graph)],
         )
 
 
 def of_comparison(
-    workspace: Workspace, source: Source, reference: Flow, file: Loaded, verdict: Verdict, diagnosis: Diagnosis
+    workspace: Workspace,
+    source: Source,
+    reference: Flow,
+    file: Loaded,
+    verdict: Verdict,
+    diagnosis: Diagnosis,
+    deployment: Deployment,
 ) -> Report:
     with workspace.stage("report"):
         result = verdict.flow
         report = _unverified(workspace, source, result, file.size, diagnosis, warn_of_shares=False)
-        report = replace(_with_verdict(report, verdict, diagnosis), output=file.name)
+        report = replace(_with_verdict(report, verdict, diagnosis, deployment), output=file.name)
+        report = _with_digests(report, source, sorted(file.files), verdict)
+        report = _failed_by(report, _share_failure(workspace.config, report))
         if result is None:
             return report
         if workspace.config.trace:
@@ -90,6 +111,11 @@ def _unverified(
     return Report(
         verdict="unverified",
         source=source.loaded.name,
+        target=workspace.target.name,
+        half_type=half.name,
+        revision=hub.revision_of(source.loaded.path),
+        versions=provenance.versions(),
+        config=as_data(workspace.config),
         tolerance=workspace.config.tolerance,
         fp16_weight_share=stored,
         widened_weight_share=widened,
@@ -105,14 +131,14 @@ def _unverified(
     )
 
 
-def _with_verdict(report: Report, verdict: Verdict, diagnosis: Diagnosis) -> Report:
+def _with_verdict(report: Report, verdict: Verdict, diagnosis: Diagnosis, deployment: Deployment) -> Report:
     backend, evidence, bad_step = verdict.backend, verdict.evidence, diagnosis.first_bad_step
-    notes = [*report.notes, *evidence.notes]
-    if backend.method == "webgpu":
+    notes = [*report.notes, *evidence.notes, *verdict.notes]
+    if backend.method == "webgpu" and report.target != "webgpu":
         notes.append(_WEBGPU_NOTE)
     for line in verdict.warnings:
         warn(line)
-    failures = verdict.failures(bad_step)
+    failures = [*verdict.failures(bad_step), *deployment.failures]
     return replace(
         report,
         verdict="failed" if failures else "passed",
@@ -125,11 +151,37 @@ def _with_verdict(report: Report, verdict: Verdict, diagnosis: Diagnosis) -> Rep
         stepwise=verdict.outcome.stepwise,
         spans=verdict.spans,
         probes=verdict.probes,
+        needs_tf32_off=deployment.needs_tf32_off,
+        engine=deployment.engine,
         failures=failures,
         first_bad_node=walk.label(bad_step.node) if bad_step else None,
         runtime={"version": backend.version, "device": backend.device},
         cpu_nodes=verdict.outcome.cpu_nodes,
         notes=notes,
+    )
+
+
+def _with_digests(report: Report, source: Source, output_files: Sequence[Path], verdict: Verdict) -> Report:
+    files = [path for path in source.sample_files if path.is_file()]
+    feeds = [(sample.name, sample.feed) for sample in verdict.evidence.samples]
+    digests = {
+        "source": provenance.digests_of_files(sorted(source.loaded.files)),
+        "output": provenance.digests_of_files(output_files),
+        "samples": provenance.digests_of_files(files) or provenance.digests_of_feeds(feeds),
+    }
+    return replace(report, sha256=digests)
+
+
+def _failed_by(report: Report, failure: str | None) -> Report:
+    return replace(report, verdict="failed", failures=[*report.failures, failure]) if failure else report
+
+
+def _share_failure(config: OptimizationConfig, report: Report) -> str | None:
+    if report.fp16_flop_share >= config.min_fp16_share:
+        return None
+    return (
+        f"Only {share_text(report.fp16_flop_share)} of the matrix work is in {report.half_label}, and "
+        f"--min-fp16-share asks for {config.min_fp16_share * 100:g} %."
     )
 
 
@@ -159,6 +211,6 @@ def _strictness_failure(config: OptimizationConfig, result: Flow, fp32_weights: 
     if first in result.inputs:
         cause = "it is also an input, whose type --half-io changes"
     else:
-        cause = "fp16 cannot hold it, or its operator needs fp32"
+        cause = f"{config.half_type} cannot hold it, or its operator needs fp32"
     more = f" Nor can {len(others)} more." if others else ""
     return f"weights_precision is {config.weights_precision}, but {first!r} cannot be stored so: {cause}.{more}"

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import warn
+from onnx_fp16.errors import InputError, warn
+from onnx_fp16.graph import edit
 from onnx_fp16.graph.canonical import Canonical, canonicalise
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.outputs import keep_outputs
+from onnx_fp16.graph.types import infer_types
 from onnx_fp16.pipeline.workspace import Workspace
+from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.precision.widen import widen
+from onnx_fp16.runtime.custom_operators import declare_outputs
 from onnx_fp16.runtime.providers import choose_backend
-from onnx_fp16.samples.given import SampleSource, named_paths
+from onnx_fp16.samples.given import SampleSource, named_paths, read_samples
+from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.storage.reader import Loaded, load
+from onnx_fp16.targets.half import FLOAT16
 from onnx_fp16.verification.evidence import gather
 from onnx_fp16.verification.judge import Judge
 
@@ -26,7 +34,9 @@ class Source:
 
     loaded: Loaded
     canonical: Canonical
-    samples: SampleSource | None
+    samples: Sequence[tuple[str, OnDisk]] = ()
+    """The user's, each with its name. They are read only if the model is to be run."""
+    sample_files: Sequence[Path] = ()
     half_io: tuple[str, ...] = ()
     """The inputs and outputs that had the half type before the model was widened."""
     notes: tuple[str, ...] = ()
@@ -34,28 +44,63 @@ class Source:
     @property
     def files(self) -> list[Path]:
         """The user's files, which no output may replace."""
-        return [*self.loaded.files, *named_paths(self.samples)]
+        return [*self.loaded.files, *self.sample_files]
 
 
 def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> Source:
     """Export `model` if it is a torch module, and load it. It may also be `Loaded` already."""
+    config, named = workspace.config, named_paths(samples)
     if is_torch_module(model):
         from onnx_fp16.export import export_module
 
         with workspace.stage("export"):
-            model, samples = export_module(model, samples, workspace.scratch.folder, verify=workspace.config.verify)
+            model, samples = export_module(
+                model, samples, workspace.scratch.folder, verify=config.verify, opset=config.opset
+            )
     with workspace.stage("load"):
         loaded = model if isinstance(model, Loaded) else load(model, workspace.scratch)
-        wide = widened(workspace, loaded, samples, workspace.config) if workspace.config.reconvert else None
-        return wide or Source(loaded, canonicalise(loaded, workspace.config), samples)
+        source = (widened(workspace, loaded, config) if config.reconvert else None) or as_it_is(loaded, config)
+        _refuse_other_half_types(workspace, source)
+        source = prepared(workspace, replace(source, sample_files=named), samples if config.verify else None)
+    if cause := workspace.target.refusal(source.canonical.model):
+        raise InputError(f"{workspace.target.label} cannot take {loaded.name}: {cause}.")
+    return source
 
 
-def widened(
-    workspace: Workspace, loaded: Loaded, samples: SampleSource | None, config: OptimizationConfig | None = None
-) -> Source | None:
+def as_it_is(loaded: Loaded, config: OptimizationConfig | None = None) -> Source:
+    return Source(loaded, canonicalise(loaded, config))
+
+
+def prepared(workspace: Workspace, source: Source, samples: SampleSource | None) -> Source:
+    """The source with the types of its custom nodes, only the outputs that are to be kept, and its samples."""
+    config, canonical = workspace.config, source.canonical
+    unused_inputs: list[str] = []
+    if config.op_libraries or config.keep_outputs:
+        model = edit.copy(canonical.model)
+        if config.keep_outputs:
+            unused_inputs = keep_outputs(model, config.keep_outputs)
+        if config.op_libraries:
+            declare_outputs(model, config.op_libraries)
+        canonical = replace(canonical, model=model, types=infer_types(model))
+    feeds, files = [], list(source.sample_files)
+    for given in () if samples is None else read_samples(samples, canonical.model, unused_inputs):
+        feeds.append((given.name, OnDisk(given.feed, workspace.scratch)))
+        files += [given.file] if given.file else []
+    return replace(source, canonical=canonical, samples=feeds, sample_files=files)
+
+
+def _refuse_other_half_types(workspace: Workspace, source: Source) -> None:
+    """A model that computes in float16 cannot be simulated as one in bfloat16."""
+    if workspace.target.half is not FLOAT16 and FLOAT16.tensor_type in source.canonical.types.values():
+        label = workspace.target.half.label
+        raise InputError(f"{source.loaded.name} has fp16 values. To convert it to {label}, add --reconvert.")
+
+
+def widened(workspace: Workspace, loaded: Loaded, config: OptimizationConfig | None = None) -> Source | None:
     """The model with all its half-precision values in fp32. None if it has none."""
-    label = workspace.target.half.label
-    found = widen(loaded.model, workspace.target.half, workspace.scratch)
+    half = half_type_of(loaded.model) or workspace.target.half
+    label = half.label
+    found = widen(loaded.model, half, workspace.scratch)
     if found is None:
         return None
     if found.damaged:
@@ -64,7 +109,7 @@ def widened(
         warn(f"Widening cannot recover what an earlier conversion lost: {listed}{more}. Only the fp32 model has that.")
     note = f"The reference is the model itself, widened to fp32. Its weights stay as they were rounded to {label}."
     canonical = canonicalise(replace(loaded, model=found.model), config)
-    return Source(loaded, canonical, samples, found.half_io, (note,))
+    return Source(loaded, canonical, half_io=found.half_io, notes=(note,))
 
 
 def is_torch_module(model: object) -> bool:
@@ -77,7 +122,7 @@ def make_judge(workspace: Workspace, source: Source, with_probes: bool) -> Judge
     """Run the source on its samples, so that candidates can be held against it."""
     config, target, scratch = workspace.config, workspace.target, workspace.scratch
     with workspace.stage("reference"):
-        backend = choose_backend(config.provider, target)
+        backend = choose_backend(config.provider, target, config.op_libraries)
         reference = Flow(source.canonical.model)
         evidence = gather(reference, source.samples, config, backend, target, scratch, with_probes)
         return Judge(reference, evidence, config, backend, target, scratch)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import InputError, collect_warnings
+from onnx_fp16.config import OptimizationConfig, settled
+from onnx_fp16.errors import InputError, OutOfMemory, collect_warnings
 from onnx_fp16.progress import Stopwatch
 from onnx_fp16.runtime.executor import release_worker
 from onnx_fp16.storage.scratch import Scratch, scratch_space
-from onnx_fp16.targets import CUDA, Target
+from onnx_fp16.targets import HalfType, Target, target_for
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,27 @@ class Workspace:
     """Those that have been given so far."""
     stage: Stopwatch = field(default_factory=Stopwatch)
 
+    def for_half_type(self, half: HalfType | None) -> Workspace:
+        """For a model that is converted already, whose own half type overrules the setting."""
+        if half is None or half is self.target.half:
+            return self
+        config = settled(replace(self.config, half_type=half.name, output_dtype=None))
+        return replace(self, config=config, target=target_for(config.target, half.name))
+
 
 @contextmanager
 def open_workspace(config: OptimizationConfig) -> Iterator[Workspace]:
     try:
         with scratch_space() as scratch, collect_warnings() as warnings:
             try:
-                yield Workspace(config, CUDA, scratch, warnings)
+                yield Workspace(settled(config), target_for(config.target, config.half_type), scratch, warnings)
             finally:
                 release_worker()
     except OSError as error:  # A full disk, as a rule, which any stage can run into.
         place = f": {error.filename}" if error.filename else ""
         raise InputError(f"{error.strerror or error}{place}.") from None
+    except MemoryError:
+        raise OutOfMemory("There is too little memory to go on.") from None
 
 
 def checked_config(config: object) -> OptimizationConfig:

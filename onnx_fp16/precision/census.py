@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,9 @@ from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.schemas import Signatures
 from onnx_fp16.graph.types import FLOAT
+from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.targets import HalfType
+from onnx_fp16.targets.half import HALF_TYPES
 
 
 @dataclass(frozen=True)
@@ -123,3 +126,15 @@ def _in_attribute(name: str, attribute: AttributeProto) -> Iterator[Weight]:
         yield from _weight(name, sparse.values, sparse.dims)
     if attribute.name == "value_floats" and len(attribute.floats) > 1:
         yield Weight(name, TensorProto.FLOAT, len(attribute.floats))
+
+
+def half_type_of(model: ModelProto) -> HalfType | None:
+    """The half type that the model stores, takes or casts to. Of two, the one that has more stored elements."""
+    elements: Counter[int] = Counter()
+    for tensor, _ in all_tensors(model):
+        elements[tensor.data_type] += math.prod(tensor.dims)
+    elements.update(value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output))
+    nodes = [*walk.nodes(model.graph), *(node for function in model.functions for node in function.node)]
+    elements.update(each.i for node in nodes if node.op_type == "Cast" for each in node.attribute if each.name == "to")
+    present = [half for half in HALF_TYPES.values() if half.element in elements]
+    return max(present, key=lambda half: elements[half.element], default=None)

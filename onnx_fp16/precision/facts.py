@@ -9,11 +9,12 @@ from onnx import TensorProto
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import LOOKUPS, MATRIX, MOVES
+from onnx_fp16.graph.shapes import certain_shapes
 from onnx_fp16.precision.flexible import Flexible, find_flexible
 from onnx_fp16.progress import advance
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.stats import Stats, measure
-from onnx_fp16.targets import Target
+from onnx_fp16.targets import Target, accumulation
 
 
 class Facts:
@@ -45,6 +46,12 @@ class Facts:
                 found[name] = stats
                 advance("scan weights", len(found), len(on_disk))
         return {name: found.get(name) or measure(tensor) for name, tensor in floats.items()}
+
+    @cached_property
+    def terms(self) -> dict[Step, int | None]:
+        """For each product, how many terms it adds up. None if that depends on the input."""
+        shapes = certain_shapes(self.flow.model)
+        return {step: accumulation.terms(step, shapes) for step in self.flow.steps if step.op in accumulation.SUMMING}
 
     def is_too_big(self, value: str) -> bool:
         return value in self.stats and self.stats[value].peak > self.half.largest
@@ -78,7 +85,8 @@ class Facts:
 
     def is_layer(self, step: Step) -> bool:
         """Whether the step applies learned weights."""
-        return (step.op in MATRIX or step.op in LOOKUPS) and not self.weights.isdisjoint(step.data)
+        looks_up = step.op in LOOKUPS or step.op == "com.microsoft.EmbedLayerNormalization"
+        return (step.op in MATRIX or looks_up) and not self.weights.isdisjoint(step.data)
 
     def is_plain_arithmetic(self, step: Step) -> bool:
         """Whether the step computes floats from inputs, sizes and constants, before any learned weight comes in."""

@@ -23,23 +23,25 @@ from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.storage.stats import measure
-from onnx_fp16.targets import Target
+from onnx_fp16.targets import CUDA, target_for
 
 _CASTS = ops("Cast CastLike")
 _NOT_COMPUTING = _CASTS | SIZES | CONTROL | ops("Constant")
 _WORST_FIRST = ("too_large", "infinite", "too_small", "stand_in")
 
 
-def inspect_model(loaded: Loaded, target: Target) -> Inspection:
+def inspect_model(loaded: Loaded) -> Inspection:
     """Sizes are those of the file; nodes are counted with its functions inlined."""
     flow = Flow(canonicalise(loaded, check_types=False).model)
-    facts, half = Facts(flow, target), target.half
+    half = census.half_type_of(loaded.model) or CUDA.half
+    facts = Facts(flow, target_for(CUDA.name, half.name))
     nodes = list(walk.nodes(flow.model.graph))
     precisions = Counter(_precision(facts, node) for node in nodes)
     cast_to = Counter(flow.types.get(walk.key(node)) for node in nodes if walk.op(node) in _CASTS)
     stored, widened = census.weight_shares(flow, census.weights(flow.model, half), half)
     return Inspection(
         model=loaded.name,
+        half_type=half.name,
         bytes=loaded.size,
         ir_version=loaded.model.ir_version,
         opset=walk.opset(loaded.model),

@@ -18,7 +18,7 @@ from onnx_fp16.precision import mixed
 from onnx_fp16.precision.extremes import Extreme, find_extremes
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.io_types import half_io
-from onnx_fp16.precision.plan import Findings, Keep, Plan
+from onnx_fp16.precision.plan import Findings, Keep, Plan, Rescale
 from onnx_fp16.precision.regions import join_regions
 from onnx_fp16.precision.rules import apply_rules
 from onnx_fp16.precision.weights import half_tensors, is_strict, splittable
@@ -75,6 +75,28 @@ class Planner:
         rescaled = {key: rescale for key, rescale in findings.rescaled.items() if key not in kept}
         if join:
             kept |= join_regions(self.facts, kept, rescaled, self.allowed, self.half_io)
+        return self._with_storage(kept, rescaled)
+
+    def replay(self, kept: Mapping[str, Keep], rescaled: Mapping[str, Rescale]) -> Plan:
+        """The plan with exactly these decisions, but for those that would turn a weight into infinity."""
+        needed = self._unless_allowed(self._reached_by_large_constants()) if self.config.fp16 else {}
+        for step in self.steps:
+            if step.key in rescaled and (name := self._overflowing_operand(step, rescaled[step.key])):
+                reason = f"{name!r} is too large for the scale in the plan; {self.facts.half.overflow_text}"
+                needed[step.key] = Keep("weight too large", reason, exact=True)
+        decided = {**needed, **kept}
+        return self._with_storage(decided, {key: each for key, each in rescaled.items() if key not in decided})
+
+    def _overflowing_operand(self, step: Step, rescale: Rescale) -> str | None:
+        for position, name in enumerate(step.inputs):
+            if name in self.flow.stored and self.flow.types.get(name) == FLOAT:
+                peak = self.facts.stats[name].peak * 2.0 ** -rescale.shift_of_input(position)
+                if peak > self.facts.half.largest:
+                    return name
+        return None
+
+    def _with_storage(self, kept: dict[str, Keep], rescaled: Mapping[str, Rescale]) -> Plan:
+        """Decide how each tensor is stored, which follows from where each step computes."""
         saturated = self._saturated(kept)
         stored = half_tensors(self.facts, self.config, kept, saturated, self.half_io, self.selection.blocked)
         split = frozenset(self._needed_exactly(kept) - saturated.keys() if is_strict(self.config) else ())

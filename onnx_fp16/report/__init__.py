@@ -1,6 +1,8 @@
 """The result of a run as data. The modules beside this one give it a form."""
 
 from onnx_fp16.report.data import (
+    Declined,
+    Engine,
     Excuse,
     FolderReport,
     KeptNode,
@@ -13,6 +15,8 @@ from onnx_fp16.report.data import (
 )
 
 __all__ = [
+    "Declined",
+    "Engine",
     "Excuse",
     "FolderReport",
     "KeptNode",

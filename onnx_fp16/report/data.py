@@ -9,6 +9,8 @@ from typing import Any
 
 SCHEMA_VERSION = 1
 
+HALF_LABELS = {"float16": "fp16", "bfloat16": "bf16"}
+
 
 @dataclass(frozen=True)
 class OutputError:
@@ -84,6 +86,15 @@ class RescaledNode:
 
 
 @dataclass(frozen=True)
+class Declined:
+    """A place that nearly matched a fusion."""
+
+    fusion: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Layer:
     """One node's output on the samples."""
 
@@ -96,6 +107,16 @@ class Layer:
     """Relative error, estimated from a spread of the elements on one sample."""
 
 
+@dataclass(frozen=True)
+class Engine:
+    """What was done towards a TensorRT engine."""
+
+    built_with: str | None
+    """The builder and its version. None if no engine was built."""
+    shapes: dict[str, list[list[int]]]
+    """For each input with a free axis: its least, typical and greatest shape in the samples."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """The result of `optimize` or `verify` on one graph."""
@@ -103,6 +124,8 @@ class Report:
     verdict: str
     source: str
     output: str | None = None
+    target: str = "cuda"
+    half_type: str = "float16"
     method: str | None = None
     samples: str | None = None
     sample_count: int = 0
@@ -113,6 +136,8 @@ class Report:
     stepwise: list[Stepwise] = field(default_factory=list)
     spans: dict[str, str] = field(default_factory=dict)
     probes: list[ProbeResult] = field(default_factory=list)
+    needs_tf32_off: bool = False
+    engine: Engine | None = None
     failures: list[str] = field(default_factory=list)
     first_bad_node: str | None = None
     fp16_weight_share: float
@@ -128,11 +153,21 @@ class Report:
     fp32_weights: list[str] = field(default_factory=list)
     optimizations: dict[str, int] = field(default_factory=dict)
     fusions: dict[str, int] = field(default_factory=dict)
+    declined: list[Declined] = field(default_factory=list)
     repair_runs: int = 0
     layers: list[Layer] = field(default_factory=list, repr=False)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    sha256: dict[str, dict[str, str]] = field(default_factory=dict)
+    revision: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def half_label(self) -> str:
+        """The half type, as messages spell it."""
+        return HALF_LABELS[self.half_type]
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data that strict JSON can hold."""
@@ -183,3 +218,7 @@ def strict(data: Any) -> Any:
 
 def dump(data: dict[str, Any]) -> str:
     return json.dumps(data, indent=2, allow_nan=False) + "\n"
+
+
+def by_graph(report: Report | FolderReport) -> dict[str, Report]:
+    return report.graphs if isinstance(report, FolderReport) else {report.source: report}

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from typing import Any
 
-from onnx_fp16.report.data import dump, strict
+from onnx_fp16.report.data import HALF_LABELS, dump, strict
 from onnx_fp16.report.text import figure_text, printable, share_text, size_text
 
 SCHEMA_VERSION = 1
 
 _LISTED, _LABEL = 8, 17
+_LIMITS = {"fp16": {"largest": "65504", "smallest": "6.1e-05"}, "bf16": {"largest": "3.4e+38", "smallest": "1.2e-38"}}
 _PROBLEMS = {
-    "too_large": "reaches {peak}; fp16 ends at 65504",
-    "too_small": "is about {rms}; fp16 loses digits below 6.1e-05",
+    "too_large": "reaches {peak}; {half} ends at {largest}",
+    "too_small": "is about {rms}; {half} loses digits below {smallest}",
     "infinite": "holds an infinity",
-    "stand_in": "is a mask or bound of {peak}; a smaller one does the same in fp16",
+    "stand_in": "is a mask or bound of {peak}; a smaller one does the same in {half}",
 }
 
 
@@ -47,6 +49,8 @@ class OutOfRange:
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
     model: str
+    half_type: str
+    """Which type the keys that say `fp16` or `float16` count."""
     bytes: int
     ir_version: int
     opset: int
@@ -64,8 +68,11 @@ class Inspection:
     unknown_operators: list[str]
     out_of_range: list[OutOfRange]
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema_version": SCHEMA_VERSION, **strict(asdict(self))}
+
     def to_json(self) -> str:
-        return dump({"schema_version": SCHEMA_VERSION, **strict(asdict(self))})
+        return dump(self.to_dict())
 
     def to_text(self) -> str:
         lines = (
@@ -76,7 +83,20 @@ class Inspection:
         return "\n".join(map(printable, lines))
 
 
+@dataclass(frozen=True)
+class FolderInspection:
+    graphs: dict[str, Inspection]
+
+    def to_json(self) -> str:
+        graphs = {name: found.to_dict() for name, found in self.graphs.items()}
+        return dump({"schema_version": SCHEMA_VERSION, "graphs": graphs})
+
+    def to_text(self) -> str:
+        return "\n\n".join(found.to_text() for found in self.graphs.values())
+
+
 def _rows(found: Inspection) -> Iterator[tuple[str, list[str]]]:
+    half = HALF_LABELS[found.half_type]
     yield "Model", [f"{found.model}: {size_text(found.bytes)}, opset {found.opset}, IR version {found.ir_version}"]
     if found.type_error:
         yield "Type error", [found.type_error]
@@ -85,14 +105,14 @@ def _rows(found: Inspection) -> Iterator[tuple[str, list[str]]]:
         yield label, [", ".join(f"{count} x {kind}" for kind, count in counts) or "none"]
     yield "Bytes by type", [f"{size_text(size):>9}  {kind}" for kind, size in found.bytes_by_type.items()]
     stored, widened = share_text(found.fp16_weight_share), share_text(found.widened_weight_share)
-    yield "Weights in fp16", [stored + f" ({widened} widened at load)" * (found.widened_weight_share >= 1e-3)]
+    yield f"Weights in {half}", [stored + f" ({widened} widened at load)" * (found.widened_weight_share >= 1e-3)]
     yield "fp32 weights", _fp32_weights(found.fp32_weights)
-    yield "Nodes", ["{total}: {float16} compute in fp16, {float32} in fp32".format_map(found.nodes)]
-    yield "Casts", ["{total}: {to_float16} to fp16, {to_float32} to fp32".format_map(found.casts)]
-    yield "No fp16 on CUDA", _shortened(list(_kernel_groups(found.no_fp16_kernel)))
+    yield "Nodes", ["{total}: {float16} compute in {half}, {float32} in fp32".format(half=half, **found.nodes)]
+    yield "Casts", ["{total}: {to_float16} to {half}, {to_float32} to fp32".format(half=half, **found.casts)]
+    yield f"No {half} on CUDA", _shortened(list(_kernel_groups(found.no_fp16_kernel)))
     if found.unknown_operators:
         yield "Unknown", _shortened(found.unknown_operators)
-    yield "Outside fp16", _shortened(list(_range_problems(found.out_of_range)))
+    yield f"Outside {half}", _shortened(list(_range_problems(found.out_of_range, half)))
 
 
 def _fp32_weights(weights: list[SizedTensor]) -> list[str]:
@@ -111,11 +131,13 @@ def _kernel_groups(nodes: list[NodeWithoutKernel]) -> Iterator[str]:
         yield f"{count} x {op} in {precision}: {'e.g. ' * (count > 1)}{examples[precision, op]}"
 
 
-def _range_problems(tensors: list[OutOfRange]) -> Iterator[str]:
+def _range_problems(tensors: list[OutOfRange], half: str) -> Iterator[str]:
     """One line for those that are alike, as the epsilons of a model's layers are."""
     groups: dict[str, list[str]] = {}
     for tensor in tensors:
-        problem = _PROBLEMS[tensor.problem].format(peak=figure_text(tensor.peak), rms=figure_text(tensor.rms))
+        problem = _PROBLEMS[tensor.problem].format(
+            peak=figure_text(tensor.peak), rms=figure_text(tensor.rms), half=half, **_LIMITS[half]
+        )
         groups.setdefault(f"({tensor.type}) {problem}", []).append(tensor.name)
     for problem, (first, *rest) in groups.items():
         yield f"{first} {problem}" + f" ({len(rest)} more alike)" * bool(rest)

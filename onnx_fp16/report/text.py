@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import PurePath
 
-from onnx_fp16.report.data import Excuse, FolderReport, KeptNode, Report, Stepwise
+from onnx_fp16.report.data import Engine, Excuse, FolderReport, KeptNode, Report, Stepwise
 
 _OUTPUTS, _GROUPS, _LABEL = 4, 6, 13
 _A_LITTLE = 0.01  # A smaller share of excused values is only in the full report.
 _METHODS = {
-    "simulated": "in simulated fp16 on the CPU",
+    "simulated": "in simulated {half} on the CPU",
     "cuda": "on the CUDA provider",
     "webgpu": "on the WebGPU provider",
 }
@@ -43,9 +45,37 @@ def headline(report: Report) -> str:
     if report.method is None:
         return f"{report.verdict.upper()}: no model was run"
     plural = "s" * (report.sample_count != 1)
-    return (
-        f"{report.verdict.upper()} {_METHODS[report.method]}, on {report.sample_count} {report.samples} sample{plural}"
-    )
+    method = _METHODS[report.method].format(half=report.half_label)
+    samples = f"{report.sample_count} {report.samples} sample{plural}"
+    return f"{report.verdict.upper()} {method}, on {samples}, for the target {report.target}"
+
+
+def next_step(report: Report) -> str:
+    """The one thing that is most worth doing after this verdict."""
+    if report.verdict == "failed":
+        if any(not output.passed for output in report.outputs.values()) and not report.layers:
+            return "Do not ship it. Run again with --report report.html, which shows where the error grows."
+        return "Do not ship it. docs/troubleshooting.md has the remedy for each kind of failure."
+    if report.verdict == "unverified":
+        return "Check it with `onnx-fp16 verify` before you ship it."
+    if report.samples == "synthetic":
+        return "Run again with --samples, for a verdict on real inputs."
+    if report.warnings:
+        return "Read the warnings below before you ship it."
+    if report.method == "simulated" and report.target == "cuda":
+        return "Ship it. On a machine with an NVIDIA GPU, `onnx-fp16 verify` repeats this check on the hardware."
+    if report.method == "simulated" and report.target == "webgpu":
+        return "Ship it. With the webgpu extra, `onnx-fp16 verify --target webgpu` repeats this check on the provider."
+    return "Build the engine on your GPU with the command below." if report.engine and report.output else "Ship it."
+
+
+def trtexec_line(engine: Engine, output: str) -> str:
+    """Without ranges, trtexec fixes every free axis at 1. It needs a name that has a colon in quotes."""
+    flags = [f"--onnx={output}", f"--saveEngine={PurePath(output).with_suffix('.engine')}", "--stronglyTyped"]
+    for index, bound in enumerate(("min", "opt", "max") if engine.shapes else ()):
+        sizes = {f"'{n}'" if ":" in n else n: "x".join(map(str, shapes[index])) for n, shapes in engine.shapes.items()}
+        flags.append(f"--{bound}Shapes={','.join(f'{name}:{size}' for name, size in sizes.items())}")
+    return shlex.join(["trtexec", *flags])
 
 
 def stepwise_text(run: Stepwise) -> str:
@@ -61,7 +91,7 @@ def stepwise_text(run: Stepwise) -> str:
 def summary(report: Report | FolderReport) -> str:
     if isinstance(report, FolderReport):
         return "\n\n".join(f"{printable(name)}\n{summary(graph)}" for name, graph in report.graphs.items())
-    lines = [headline(report), *report.failures, ""]
+    lines = [headline(report), *report.failures, f"Next: {next_step(report)}", ""]
     for label, texts in _rows(report):
         lines += [f"{label if not at else '':<{_LABEL}}{text}" for at, text in enumerate(texts)]
     return "\n".join(map(printable, lines))
@@ -75,26 +105,30 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         f" ({share_text(report.widened_weight_share)} widened at load)" if report.widened_weight_share >= 1e-3 else ""
     )
     weights, work = share_text(report.fp16_weight_share), share_text(report.fp16_flop_share)
-    yield "In fp16", [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"]
+    yield (
+        f"In {report.half_label}",
+        [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"],
+    )
     yield "Error", _errors(report)
     yield "Checked span", _spans(report.spans)
     yield "Step by step", [stepwise_text(run) for run in report.stepwise]
     yield "Excused", _excused(report.excused)
     yield "Kept in fp32", _kept(report.kept_fp32)
     if report.rescaled:
-        yield "Rescaled", [f"{len(report.rescaled)} products, by powers of two, to stay in fp16"]
+        yield "Rescaled", [f"{len(report.rescaled)} products, by powers of two, to stay in {report.half_label}"]
     if report.fusions:
         yield "Fused", [", ".join(f"{count} {name}" for name, count in report.fusions.items())]
+    declined = Counter((each.fusion, each.reason) for each in report.declined)
+    yield "Not fused", [f"{count} x {kind}: {why}" for (kind, why), count in declined.most_common(_OUTPUTS)]
     if report.repair_runs:
         yield "Repair", [f"{report.repair_runs} runs"]
     if report.cpu_nodes:
         yield "On the CPU", [f"{len(report.cpu_nodes)} nodes, such as {report.cpu_nodes[0]}"]
     if report.method:
         yield "Runtime", [f"onnxruntime {report.runtime['version']} on {report.runtime['device']}"]
-    notes = list(report.notes)
-    if report.samples == "synthetic":
-        notes.insert(0, "The samples were synthetic. Give --samples for a verdict on real inputs.")
-    yield "Notes", notes
+    if report.engine:
+        yield "TensorRT", _engine(report.engine, report.output)
+    yield "Notes", report.notes
     yield "Warnings", report.warnings
 
 
@@ -107,6 +141,14 @@ def _errors(report: Report) -> list[str]:
     if rest := ranked[_OUTPUTS:]:
         lines.append(f"{len(rest)} more outputs, at most {figure_text(max(found.relative_l2 for _, found in rest))}")
     return lines
+
+
+def _engine(engine: Engine, output: str | None) -> list[str]:
+    if engine.built_with:
+        done = f"A strongly typed engine was built with {engine.built_with}. It was not run."
+    else:
+        done = "No engine was built. With the tensorrt extra, one is built as part of the check."
+    return [done, trtexec_line(engine, output)] if output else [done]
 
 
 def _spans(spans: dict[str, str]) -> list[str]:

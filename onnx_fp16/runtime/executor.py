@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.runtime.feeds import Feed, Outputs
 from onnx_fp16.runtime.portable import Portable
 from onnx_fp16.runtime.process import WorkerProcess, forget_worker, worker
-
-LONGEST_RUN = 4 * 3600.0
-"""Seconds that one run may take, where nothing is known of how long it should."""
+from onnx_fp16.runtime.time_limits import Bulk
+from onnx_fp16.runtime.worker import Settings
 
 _session_numbers = itertools.count(1)
 
@@ -25,22 +23,30 @@ class Executor:
     provider: str = "cpu"
     """`cpu`, `cuda` or `webgpu`."""
     as_deployed: bool = False
-    """Whether sessions have onnxruntime's defaults. If not, it rewrites no node, and CUDA has TF32 off."""
-    time_limit: float = LONGEST_RUN
-    """Seconds for each run of a model."""
+    """Whether onnxruntime optimises the graph as it does by default. If not, it rewrites no node."""
+    tf32: bool = False
+    """Whether CUDA may round the factors of fp32 products to 10 bits, as it does by default."""
+    op_libraries: tuple[str, ...] = ()
+    """Paths of libraries with custom operators."""
+    time_limit: float | None = None
+    """Seconds for each run of a model. Without it, the limit follows from the sizes of the model and the feed."""
 
-    def open(self, model: Path | Portable, *, timed: bool = False) -> Session:
+    def open(self, model: Portable, *, timed: bool = False) -> Session:
         """Load a model. For one that is to be `timed`, no latency is given up to save memory."""
         process, number = worker(), next(_session_numbers)
-        placement = process.call("open", number, *_source(model), self.provider, self.as_deployed, timed)
-        return Session(process, number, self.time_limit, placement.get("cpu_nodes"))
+        arguments = (number, model.source, model.folder, self._settings(timed))
+        cpu_nodes = process.call("open", *arguments, time_limit=model.bulk.seconds_to_load(), provider=self.provider)
+        return Session(process, number, self, model.bulk, cpu_nodes)
 
-    def log_of_opening(self, model: Path | Portable) -> str:
+    def log_of_opening(self, model: Portable) -> str:
         """What onnxruntime logs as it tries to load the model. Only there does it name a missing library."""
         try:
-            return worker().call("explain_open", *_source(model), self.provider, self.as_deployed)
+            return worker().call("explain_open", model.source, model.folder, self._settings(timed=False))
         except RunError:
             return ""
+
+    def _settings(self, timed: bool) -> tuple[Any, ...]:
+        return tuple(Settings(self.provider, self.as_deployed, self.tf32, self.op_libraries, timed))
 
 
 class Phase(NamedTuple):
@@ -52,11 +58,15 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Session:
-    """A loaded model. Its methods raise `RunError` if onnxruntime refuses, crashes or stalls."""
+    """A loaded model. Its methods raise `RunError` if onnxruntime refuses, crashes or stalls.
+
+    A lack of memory is `OutOfMemory`, or `GpuError` on a GPU.
+    """
 
     _process: WorkerProcess
     _number: int
-    _time_limit: float
+    _executor: Executor
+    _bulk: Bulk
     cpu_nodes: list[str] | None
     """The nodes that a GPU provider left to the CPU. None on the CPU provider."""
 
@@ -67,17 +77,29 @@ class Session:
 
     def run(self, feed: Feed, names: list[str] | None = None, time_limit: float | None = None) -> Outputs:
         """The outputs with these names, or all. A `time_limit` takes the place of the executor's."""
-        return self._process.call("run", self._number, feed, names, time_limit=time_limit or self._time_limit)
+        return self._call("run", feed, names, time_limit=time_limit or self._time_limit(feed))
 
     def time_runs(self, feed: Feed, bind: bool, warm_up: Phase, timed: Phase) -> list[float]:
         """Seconds of each timed run. With `bind`, inputs and outputs stay on the GPU."""
+        self.run(feed)  # A model that never ends then costs the limit of one run.
         phases = [tuple(warm_up), tuple(timed)]  # The worker imports nothing of this package.
-        time_limit = self._time_limit * (warm_up.runs + timed.runs)
-        return self._process.call("time_runs", self._number, feed, bind, phases, time_limit=time_limit)
+        time_limit = self._time_limit(feed) * (warm_up.runs + timed.runs)
+        return self._call("time_runs", feed, bind, phases, time_limit=time_limit)
+
+    def output_types(self) -> dict[str, str]:
+        """As onnxruntime infers them, and spelled as in operator schemas."""
+        return self._process.call("output_types", self._number)
 
     def close(self) -> None:
         if self.is_alive:
             self._process.call("close", self._number)
+
+    def _time_limit(self, feed: Feed) -> float:
+        return self._executor.time_limit or self._bulk.seconds_to_run(feed)
+
+    def _call(self, method: str, *arguments: Any, time_limit: float) -> Any:
+        provider = self._executor.provider
+        return self._process.call(method, self._number, *arguments, time_limit=time_limit, provider=provider)
 
     def __enter__(self) -> Self:
         return self
@@ -101,9 +123,3 @@ def installation() -> Installation:
 def release_worker() -> None:
     """Give back all memory, the GPU's too, once no session is left."""
     forget_worker()
-
-
-def _source(model: Path | Portable) -> tuple[str | bytes, str | None]:
-    if isinstance(model, Path):
-        return str(model.absolute()), None
-    return model.serialised, model.folder

@@ -1,4 +1,4 @@
-"""A model in memory, in the form in which it is sent to the worker process."""
+"""A model in the form in which it is sent to the worker process."""
 
 from __future__ import annotations
 
@@ -9,15 +9,32 @@ from typing import NamedTuple
 from onnx import ModelProto
 
 from onnx_fp16.graph import edit
+from onnx_fp16.runtime.time_limits import Bulk
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
+from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.storage.scratch import Scratch
 
 
 class Portable(NamedTuple):
-    serialised: bytes
+    source: bytes | str
+    """The serialised model, or the path of its file."""
     folder: str | None = None
     """The folder that its references to big tensors are relative to."""
+    bulk: Bulk = Bulk()
+
+
+def as_written(file: Loaded, scratch: Scratch) -> Portable:
+    """The file itself, if onnxruntime can be given its path, and otherwise its graph as it stands.
+
+    It cannot where the data lies outside the graph's real folder, as in Hugging Face's cache, or where the path is
+    not text.
+    """
+    if file.path and tensors.is_text(str(path := file.path.absolute())):
+        home = path.resolve().parent
+        if all(data.is_relative_to(home) for data in file.data_files):
+            return Portable(str(path), bulk=Bulk.of(file.model))
+    return portable(file.model, scratch)
 
 
 def portable(model: ModelProto, scratch: Scratch) -> Portable:
@@ -26,13 +43,15 @@ def portable(model: ModelProto, scratch: Scratch) -> Portable:
     scratch.settle(model)
     references = [tensor for tensor, _ in all_tensors(model) if tensors.is_reference(tensor)]
     if not references:
-        return Portable(model.SerializeToString())
-    drives = {Path(tensors.span(tensor).path).anchor for tensor in references}
-    if len(drives) > 1:
+        return Portable(model.SerializeToString(), bulk=Bulk.of(model))
+    paths = {tensors.span(tensor).path for tensor in references}
+    if len({Path(path).anchor for path in paths}) > 1:  # They lie on several drives.
         for tensor in references:
             scratch.spill(tensor)
-    folder = os.path.commonpath({Path(tensors.span(tensor).path).parent for tensor in references})
+        paths = {tensors.span(tensor).path for tensor in references}
+    folder = os.path.commonpath({Path(path).parent for path in paths})
+    relative = {path: os.path.relpath(path, folder) for path in paths}
     for tensor in references:
         where = tensors.span(tensor)
-        tensors.refer(tensor, where._replace(path=os.path.relpath(where.path, folder)))
-    return Portable(model.SerializeToString(), folder)
+        tensors.refer(tensor, where._replace(path=relative[where.path]))
+    return Portable(model.SerializeToString(), folder, Bulk.of(model))

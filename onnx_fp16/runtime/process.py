@@ -1,27 +1,27 @@
 """The parent's end of the worker process, in which onnxruntime runs.
 
 A call is one pickle down the worker's stdin, and its answer is one pickle up its stdout. This is the one
-place that tells a refusal, a crash, a lack of memory and a stall apart. Each becomes a `RunError`.
+place that tells a refusal, a crash, a lack of memory and a stall apart.
 """
 
 from __future__ import annotations
 
 import os
 import pickle
-import re
 import subprocess
 import sys
 import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from onnx_fp16.errors import RunError
+from onnx_fp16.errors import OutOfMemory, RunError, Stalled
+from onnx_fp16.runtime import failures
+from onnx_fp16.runtime.worker import READY
 
-# Status codes, and the C++ source line and signature that raised.
-_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*/onnxruntime_src/\S+ [^(]*\([^)]*\)\S*( const)? ")
 _KILLED = -9  # The status of a process that the kernel ended, as it does when memory runs out.
+_USUAL_LIMIT = 600.0  # Seconds, for a call that runs no model.
 
 _this_thread = threading.local()
 
@@ -31,12 +31,14 @@ class WorkerProcess:
 
     def __init__(self) -> None:
         self._started_by = _caller()
+        self._is_ready = False
+        search_path = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
         script = Path(__file__).with_name("worker.py")
         self.process = subprocess.Popen(
             [sys.executable, "-P", str(script)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+            env={**os.environ, "PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
         )
         self._stop = weakref.finalize(self, _stop, self.process, os.getpid())
 
@@ -49,7 +51,7 @@ class WorkerProcess:
         """A fork must not share its parent's pipes, and a changed environment may mean other libraries."""
         return self.is_alive and self._started_by == _caller()
 
-    def call(self, method: str, *arguments: Any, time_limit: float | None = None) -> Any:
+    def call(self, method: str, *arguments: Any, time_limit: float = _USUAL_LIMIT, provider: str = "cpu") -> Any:
         """Call a method of `worker.Worker`. If that takes over `time_limit` seconds, the process is killed."""
         assert self.process.stdin and self.process.stdout
         stalled = threading.Event()
@@ -58,10 +60,10 @@ class WorkerProcess:
             stalled.set()
             self.process.kill()
 
-        timer = threading.Timer(time_limit or 0, give_up)
+        timer = threading.Timer(min(time_limit, threading.TIMEOUT_MAX), give_up)
         try:
-            if time_limit:
-                timer.start()
+            timer.start()
+            self._wait_until_ready(self.process.stdout)
             pickle.dump((method, arguments), self.process.stdin, pickle.HIGHEST_PROTOCOL)
             self.process.stdin.flush()
             succeeded, result = pickle.load(self.process.stdout)
@@ -69,18 +71,28 @@ class WorkerProcess:
             status = self.process.wait()
             self._stop()
             if stalled.is_set():
-                raise RunError(f"it did not finish in {time_limit:.0f} s") from None
+                raise Stalled(f"it did not finish in {time_limit:.0f} s") from None
             if status == _KILLED:
-                raise RunError(f"onnxruntime crashed with status {status}, as when memory runs out") from None
+                raise OutOfMemory("the system ended onnxruntime's process") from None
             raise RunError(f"onnxruntime crashed with status {status}") from None
         except BaseException:
             self._stop()  # Its answer would be taken for that of the next call.
             raise
         finally:
             timer.cancel()
-        if not succeeded:
-            raise RunError(" ".join(_NOISE.sub("", result).split()).rstrip("."))
-        return result
+        if succeeded:
+            return result
+        if failures.spoils_the_process(result):
+            self._stop()
+        raise failures.failure(result, provider)
+
+    def _wait_until_ready(self, replies: IO[bytes]) -> None:
+        """Skip whatever Python printed as it started, as a sitecustomize module may."""
+        while not self._is_ready:
+            line = replies.readline()
+            if not line:
+                raise EOFError
+            self._is_ready = line.endswith(READY)
 
 
 def worker() -> WorkerProcess:

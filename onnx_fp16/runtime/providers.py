@@ -5,26 +5,30 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import re
-import shutil
-import subprocess
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx.parser
 
-from onnx_fp16.errors import InputError, RunError, warn
+from onnx_fp16.errors import GpuError, InputError, RunError, warn
+from onnx_fp16.runtime.custom_operators import checked_libraries
 from onnx_fp16.runtime.executor import Executor, installation
+from onnx_fp16.runtime.gpu import nvidia_gpu
 from onnx_fp16.runtime.portable import Portable
-from onnx_fp16.targets import CUDA, Target
+from onnx_fp16.targets import Target
 
 DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu")
 
-# A CUDA session is made without cuDNN, and only a Conv that runs shows that it is missing.
+# Only a Conv that runs shows that cuDNN is missing. Conv and MatMul call NVIDIA's libraries, which serve every GPU.
+# Add and Cast launch onnxruntime's own kernels, which are built for some GPUs only.
 _SELF_TEST = """<ir_version: 8, opset_import: ["": 17]>
-self_test ({half}[1,8,4,4] x, {half}[8,8,1,1] w, {half}[4,4] m) => ({half}[1,8,4,4] y) {{
+self_test (float16[1,8,4,4] x, float16[8,8,1,1] w, float16[4,4] m) => (float[1,8,4,4] y) {
     features = Conv(x, w)
-    y = MatMul(features, m)
-}}"""
+    product = MatMul(features, m)
+    total = Add(product, x)
+    y = Cast<to = 1>(total)
+}"""
 _SELF_TEST_SECONDS = 600
 
 
@@ -39,21 +43,34 @@ class Backend:
     """Of onnxruntime."""
     fault: str | None = None
     """Set if the provider runs but computes nonsense, so that nothing may pass on it."""
+    op_libraries: tuple[str, ...] = ()
 
     @property
     def provider(self) -> str:
         return "cpu" if self.method == "simulated" else self.method
 
     @property
+    def simulated(self) -> Backend:
+        """The same machine without its GPU."""
+        return replace(self, method="simulated", device="CPU", fault=None)
+
+    @property
+    def on_cpu(self) -> Executor:
+        return Executor("cpu", op_libraries=self.op_libraries)
+
+    @property
     def for_candidates(self) -> Executor:
-        """On CUDA a candidate runs as users will run it. The simulation needs every node left as it is."""
-        return Executor(self.provider, as_deployed=self.method == "cuda")
+        """On a GPU a candidate is optimised as it will be for users. The simulation needs every node left as it is."""
+        return replace(self.on_cpu, provider=self.provider, as_deployed=self.method != "simulated")
 
     @property
     def for_references(self) -> Executor:
-        if self.method == "cuda" and not self.fault:
-            return Executor("cuda")
-        return Executor("cpu")
+        return replace(self.on_cpu, provider="cuda") if self.method == "cuda" and not self.fault else self.on_cpu
+
+    @property
+    def with_defaults(self) -> Executor:
+        """As a user who changes no option runs a model."""
+        return replace(self.on_cpu, provider=self.provider, as_deployed=True, tf32=True)
 
 
 @dataclass(frozen=True)
@@ -63,30 +80,30 @@ class Health:
     """A provider that runs can still have one: it may give wrong values."""
 
 
-def choose_backend(provider: str, target: Target) -> Backend:
+def choose_backend(provider: str, target: Target, op_libraries: Sequence[str] = ()) -> Backend:
     """`provider` is the setting. `auto` means the target's own if that works here, and else the simulation."""
     try:
         version = installation().version
     except RunError as error:
         raise InputError(f"onnxruntime does not load: {error}. {installation_problem() or ''}".strip()) from None
-    simulated = Backend("simulated", "CPU", version)
-    if provider == "simulated":
-        return simulated
+    simulated = Backend("simulated", "CPU", version, op_libraries=checked_libraries(op_libraries))
     method = target.provider if provider == "auto" else provider
-    health = check_health(method, target)
+    if method is None or method == "simulated":
+        return simulated
+    health = check_health(method)
     if provider == "auto" and health.problem:
-        if gpu := nvidia_gpu():
-            warn(f"The GPU ({gpu}) was not used, so fp16 is simulated: {health.problem} See `onnx-fp16 doctor`.")
+        if method == "cuda" and (gpu := nvidia_gpu()):
+            label = target.half.label
+            warn(f"The GPU ({gpu}) was not used, so {label} is simulated: {health.problem} See `onnx-fp16 doctor`.")
         return simulated
     if not health.runs:
         raise InputError(f"The {method} provider does not work here: {health.problem} See `onnx-fp16 doctor`.")
-    if method == "webgpu":
-        return Backend(method, "WebGPU", version, health.problem)
-    return Backend(method, nvidia_gpu() or "CUDA device 0", version, health.problem)
+    device = "WebGPU" if method == "webgpu" else nvidia_gpu() or "CUDA device 0"
+    return replace(simulated, method=method, device=device, fault=health.problem)
 
 
-def check_health(provider: str, target: Target = CUDA) -> Health:
-    """Run a Conv and a MatMul whose result is known, in the target's half type."""
+def check_health(provider: str) -> Health:
+    """Run a small fp16 model whose result is known."""
     installed = installation()
     if provider == "cuda" and "CUDAExecutionProvider" not in installed.providers:
         missing = "this onnxruntime is built without CUDA; onnxruntime-gpu has it, on Linux and Windows."
@@ -95,17 +112,19 @@ def check_health(provider: str, target: Target = CUDA) -> Health:
         return Health(False, 'its plugin is missing. In a clone of onnx-fp16, run: pip install ".[webgpu]"')
 
     executor = Executor(provider, time_limit=_SELF_TEST_SECONDS)
-    model = Portable(onnx.parser.parse_model(_SELF_TEST.format(half=target.half.name)).SerializeToString())
+    model = Portable(onnx.parser.parse_model(_SELF_TEST).SerializeToString())
     # With small whole numbers the result is exact, in whatever order it is summed.
     rng = np.random.default_rng(0)
-    x, w, m = (rng.integers(-3, 4, shape).astype(target.half.dtype) for shape in ((1, 8, 4, 4), (8, 8, 1, 1), (4, 4)))
+    x, w, m = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((1, 8, 4, 4), (8, 8, 1, 1), (4, 4)))
     try:
         with executor.open(model) as session:
             result = session.run({"x": x, "w": w, "m": m})["y"]
+    except GpuError:
+        return Health(False, "the GPU has no free memory. Stop what else is using it.")
     except RunError as error:
         return Health(False, _explain(executor, model, str(error), installed.cuda_version))
-    if not np.array_equal(result, np.einsum("oc,nchw->nohw", w[:, :, 0, 0], x) @ m):
-        return Health(True, f"the {provider} provider gives wrong values for a small Conv and MatMul.")
+    if not np.array_equal(result, np.einsum("oc,nchw->nohw", w[:, :, 0, 0], x) @ m + x):
+        return Health(True, f"the {provider} provider gives wrong values for a small Conv, MatMul and Add.")
     return Health(True, None)
 
 
@@ -114,6 +133,18 @@ def _explain(executor: Executor, model: Portable, error: str, cuda_version: str 
     if executor.provider == "webgpu":
         return f"{error}. It needs a GPU driver with fp16 shaders, or Mesa's lavapipe."
     log = error + executor.log_of_opening(model)
+    if re.search(r"CUDA failure 35\b|InsufficientDriver|driver version is insufficient", log):
+        return (
+            f"NVIDIA's driver is too old for this onnxruntime, which is built for CUDA {cuda_version}. CUDA 13 needs "
+            'driver 580 or later. With an older one, run: pip install "onnxruntime-gpu[cuda,cudnn]==1.26.*"'
+        )
+    if re.search(r"CUDA failure 209\b|NoKernelImage|no kernel image", log):
+        return (
+            "this onnxruntime has no kernels for the GPU's compute capability. Install a build of onnxruntime-gpu "
+            "for that GPU, or verify with --provider simulated."
+        )
+    if re.search(r"CUDA failure 100\b|no CUDA-capable device", log):
+        return "CUDA finds no GPU. If there is one, check CUDA_VISIBLE_DEVICES, or a container's --gpus option."
     library = re.search(r"(lib[\w.]+\.so[\d.]*): cannot open|depends on \"([\w.]+)\"", log)
     if not library:
         return f"{error}."
@@ -144,16 +175,3 @@ def installation_problem() -> str | None:
         "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files. Run: "
         "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
     )
-
-
-def nvidia_gpu() -> str | None:
-    """The name of the first NVIDIA GPU, if its driver reports one."""
-    program = shutil.which("nvidia-smi")
-    if not program:
-        return None
-    try:
-        command = [program, "--query-gpu=name", "--format=csv,noheader"]
-        names = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return names.partition("\n")[0].strip() or None

@@ -66,7 +66,8 @@ class SparseTables:
     def __init__(self, model: ModelProto, executor: Executor, scratch: Scratch) -> None:
         self._executor = executor
         self._copies: list[_SparseCopy] = []
-        lookups = _foreseeable_lookups(model) if sys.platform == "linux" else {}
+        lookups = _foreseeable_lookups(model) if sys.platform == "linux" and executor.provider == "cpu" else {}
+        self.names = set(lookups)
         if not lookups:
             return
         self._index_model = portable(_index_model(model, lookups), scratch)
@@ -113,6 +114,11 @@ def in_first_rows(model: ModelProto, feed: Feed) -> Feed:
         if np.asarray(feed[name]).dtype in (np.int32, np.int64):
             lowered[name] = np.asarray(np.fmod(feed[name], _FEW_ROWS))  # An id of -1 is the last row.
     return lowered
+
+
+def only_looked_up(model: ModelProto) -> set[str]:
+    """The huge tables of which a run reads only a few rows."""
+    return set(_foreseeable_lookups(model))
 
 
 def _index_model(model: ModelProto, lookups: dict[str, list[str]]) -> ModelProto:

@@ -11,13 +11,25 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+READY = b"<the worker of onnx-fp16 is ready>\n"
+
+
+class Settings(NamedTuple):
+    """How a session is made. It travels as a plain tuple. `Executor` explains the fields."""
+
+    provider: str
+    as_deployed: bool
+    tf32: bool
+    op_libraries: tuple[str, ...]
+    timed: bool
 
 
 class Worker:
@@ -35,11 +47,13 @@ class Worker:
             "cuda_version": getattr(self.ort, "cuda_version", None),
         }
 
-    def open(
-        self, number: int, model: bytes | str, folder: str | None, provider: str, as_deployed: bool, timed: bool = False
-    ) -> dict[str, Any]:
+    def open(self, number: int, model: bytes | str, folder: str | None, settings: tuple[Any, ...]) -> list[str] | None:
+        """Returns the nodes that a GPU provider leaves to the CPU."""
+        provider, as_deployed, tf32, op_libraries, timed = Settings(*settings)
         options = self.ort.SessionOptions()
         options.log_severity_level = 4
+        for library in op_libraries:
+            options.register_custom_ops_library(library)
         if not timed:  # These save memory and idle cores, and cost a little latency.
             options.enable_mem_pattern = False
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -52,11 +66,11 @@ class Worker:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         if provider == "cpu":
             self.sessions[number] = self.ort.InferenceSession(model, options, [CPU], enable_fallback=0)
-            return {}
+            return None
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if provider == "cuda":
             _preload_cuda()
-            wanted, providers = CUDA, [(CUDA, {"use_tf32": int(as_deployed)}), CPU]
+            wanted, providers = CUDA, [(CUDA, {"use_tf32": int(tf32)}), CPU]
             session = self.ort.InferenceSession(model, options, providers, enable_fallback=0)
         else:
             with _diverted_stderr():  # Dawn, the library under WebGPU, talks of its limits there.
@@ -67,7 +81,10 @@ class Worker:
             raise RuntimeError(f"onnxruntime fell back from {wanted} to the CPU")
         self.sessions[number] = session
         parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
-        return {"cpu_nodes": [f"{node.name} ({node.op_type})" for part in parts for node in part.get_nodes()]}
+        return [f"{node.name} ({node.op_type})" for part in parts for node in part.get_nodes()]
+
+    def output_types(self, number: int) -> dict[str, str]:
+        return {output.name: output.type for output in self.sessions[number].get_outputs()}
 
     def explain_open(self, *arguments: Any) -> str:
         """What onnxruntime logs while it opens a session: only there does it name a missing library."""
@@ -155,10 +172,22 @@ def _webgpu_device() -> Any:
     raise RuntimeError("the WebGPU plugin found no device")
 
 
-def serve() -> None:
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot stop this process, and a model may be in an endless loop."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)
+
+
+def serve(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when this ends.
+    if os.name == "posix":  # Windows does not tell a process that its parent has gone.
+        threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    nowhere = os.open(os.devnull, os.O_WRONLY)  # If stderr is closed, this takes its place, and the replies do not.
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # onnxruntime prints some of its failures.
+    os.dup2(nowhere, 1)  # onnxruntime prints some of its failures.
+    replies.write(READY)
+    replies.flush()
     start = cache(Worker)
     while True:
         try:
@@ -178,4 +207,4 @@ def serve() -> None:
 
 
 if __name__ == "__main__":
-    serve()
+    serve(os.getppid())

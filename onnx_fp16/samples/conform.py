@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,20 @@ _LISTED_INPUTS = 8
 
 def conform(feed: Mapping[str, Any], model: ModelProto) -> Feed:
     """The feed in the model's types, or an error that says what the model wants."""
+    inputs = _inputs_for(feed, model)
+    return {name: _conform_value(value, inputs[name]) for name, value in feed.items()}
+
+
+def check_shapes(shapes: Mapping[str, tuple[int, ...]], model: ModelProto) -> None:
+    """What `conform` checks, as far as that can be done without the values."""
+    inputs = _inputs_for(shapes, model)
+    for name, shape in shapes.items():
+        if inputs[name].type.HasField("tensor_type"):
+            _check_shape(shape, inputs[name])
+
+
+def _inputs_for(feed: Collection[str], model: ModelProto) -> dict[str, ValueInfoProto]:
+    """The model's inputs, once it is clear that `feed` names those that it needs and no others."""
     inputs = {value.name: value for value in feedable_inputs(model)}
     required = [value for value in required_inputs(model) if not value.type.HasField("optional_type")]
     unknown = [name for name in feed if name not in inputs]
@@ -34,7 +48,7 @@ def conform(feed: Mapping[str, Any], model: ModelProto) -> Feed:
         if len(required) > _LISTED_INPUTS:
             wanted += ", ..."
         raise InputError(f"{' Also, '.join(problems)} The model wants: {wanted or 'no inputs'}")
-    return {name: _conform_value(value, inputs[name]) for name, value in feed.items()}
+    return inputs
 
 
 def _describe(value: ValueInfoProto) -> str:
@@ -53,16 +67,21 @@ def _conform_value(value: Any, declared: ValueInfoProto) -> Any:
         if not isinstance(value, list | tuple) and not np.ndim(value):
             raise _unfit(declared, "is one value")
         return [_cast(item, numpy_type(spelled), declared) for item in value]
-    array, shape = _cast(value, numpy_type(spelled), declared), declared_shape(declared)
-    if shape is not None and not _has_shape(array, shape):
-        raise _unfit(declared, f"has rank {array.ndim} and shape {list(array.shape)}")
+    array = _cast(value, numpy_type(spelled), declared)
+    _check_shape(array.shape, declared)
     return array
 
 
-def _has_shape(array: np.ndarray, shape: Shape) -> bool:
-    if len(shape) != array.ndim:
+def _check_shape(shape: tuple[int, ...], declared: ValueInfoProto) -> None:
+    wanted = declared_shape(declared)
+    if wanted is not None and not _fits(shape, wanted):
+        raise _unfit(declared, f"has rank {len(shape)} and shape {list(shape)}")
+
+
+def _fits(shape: tuple[int, ...], wanted: Shape) -> bool:
+    if len(shape) != len(wanted):
         return False
-    return all(size == wanted for size, wanted in zip(array.shape, shape, strict=True) if isinstance(wanted, int))
+    return all(size == fixed for size, fixed in zip(shape, wanted, strict=True) if isinstance(fixed, int))
 
 
 def _cast(value: Any, dtype: np.dtype, declared: ValueInfoProto) -> np.ndarray:

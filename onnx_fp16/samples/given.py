@@ -7,9 +7,9 @@ takes other kinds too, through `listed`.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto
@@ -17,7 +17,7 @@ from onnx import ModelProto
 from onnx_fp16.errors import InputError
 from onnx_fp16.libraries import explained
 from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.samples.conform import conform
+from onnx_fp16.samples.conform import check_shapes, conform
 from onnx_fp16.samples.readers import audio, images, texts
 from onnx_fp16.samples.readers.npz import npz_files, read_npz
 
@@ -28,26 +28,39 @@ _KNOWN_SUFFIXES = {".npz", *texts.SUFFIXES, *images.SUFFIXES, *audio.SUFFIXES}
 _EXPECTED = f"Expected: {', '.join(sorted(_KNOWN_SUFFIXES))}."
 
 
-def read_samples(source: SampleSource, model: ModelProto) -> Iterator[tuple[str, Feed]]:
-    """Each sample's name for messages, and its feed in the model's types."""
+class Given(NamedTuple):
+    name: str
+    """What messages call the sample."""
+    feed: Feed
+    file: Path | None
+
+
+def read_samples(source: SampleSource, model: ModelProto, unused: Collection[str] = ()) -> Iterator[Given]:
+    """Each feed is in the model's types. The samples may also hold values for the `unused` names."""
+
+    def without_unused(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in unused}
+
     count = 0
     for count, item in enumerate(_feeds_and_files(source), 1):
         if isinstance(item, Path):
-            name, values = str(item), read_npz(item)
+            name, values = str(item), read_npz(item, lambda shapes: check_shapes(without_unused(shapes), model))
         else:
             name, values = f"sample {count}", dict(item)
         try:
-            yield name, conform(values, model)
+            feed = conform(without_unused(values), model)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
+        yield Given(name, feed, item if isinstance(item, Path) else None)
     if not count:
         raise InputError("The samples are empty. Give at least one, or none at all for synthetic ones.")
 
 
 def named_paths(samples: object) -> list[Path]:
-    """The files and folders that `samples` names. An iterator is not looked into, since that would use it up."""
+    """The files that `samples` names, those in its folders too. An iterator is left alone, or it would be used up."""
     items = samples if isinstance(samples, list | tuple) else [samples]
-    return [Path(item) for item in items if isinstance(item, str | os.PathLike)]
+    paths = [Path(item) for item in items if isinstance(item, str | os.PathLike)]
+    return [file for path in paths for file in (_sample_files_in(path) if os.path.isdir(path) else [path])]  # noqa: PTH112
 
 
 def listed(samples: Any) -> list[Any]:
@@ -88,10 +101,14 @@ def _files(path: Path) -> list[Path]:
         return [path]
     if not os.path.isdir(path):  # noqa: PTH112
         raise InputError(f"There is no sample file {str(path)[:200]!r}. Texts go in a .txt file, one a line.")
-    found = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in _KNOWN_SUFFIXES)
+    found = _sample_files_in(path)
     if not found:
         raise InputError(f"{path} holds no samples. {_EXPECTED}")
     return found
+
+
+def _sample_files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.rglob("[!.]*") if file.suffix.lower() in _KNOWN_SUFFIXES)
 
 
 def _feeds_and_files(source: Any) -> Iterator[Path | Mapping[str, Any]]:

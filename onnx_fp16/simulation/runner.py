@@ -10,10 +10,11 @@ from onnx import ModelProto
 from onnx_fp16.graph import edit, types
 from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.runtime.feeds import Feed, Outputs, declared_types, retyped
-from onnx_fp16.runtime.portable import portable
+from onnx_fp16.runtime.segmented import Program
 from onnx_fp16.runtime.tables import SparseTables
 from onnx_fp16.simulation.noise import fix_noise
 from onnx_fp16.simulation.rounding import simulate
+from onnx_fp16.simulation.stand_ins import spell_out, widen_interface
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.targets import Target
 
@@ -36,37 +37,44 @@ class Runner:
     ) -> None:
         is_simulated = executor.provider == "cpu"
         prepared = simulate(model, target) if is_simulated else edit.copy(model)
-        self._is_random = fix_noise(prepared, seeds or {})
+        self.is_random = fix_noise(prepared, seeds or {})
         if instrument:
             instrument(prepared)
-        self._tables = SparseTables(prepared, executor, scratch) if is_simulated else None
+        if is_simulated:
+            spell_out(prepared, target)
+        if not target.half.is_native:
+            widen_interface(prepared, target.half)
+        self._tables = SparseTables(prepared, executor, scratch)
 
         self._declared_inputs = declared_types(model)
         self._prepared_inputs = declared_types(prepared)
         half = target.half.tensor_type
-        self._half_outputs = {value.name: half for value in model.graph.output if types.spell(value.type) == half}
+        self._half_outputs = {
+            value.name: half
+            for value in model.graph.output
+            if types.spell(value.type) == half and target.half.is_native
+        }
 
-        self._executor, self._model = executor, portable(prepared, scratch)
-        self._session = executor.open(self._model)
+        self._program = Program(prepared, executor, scratch, self._tables.names)
+        self._session = self._program.open()
         self._has_run = False
         self.cpu_nodes = self._session.cpu_nodes
 
     def run(self, feed: Feed, names: list[str] | None = None, time_limit: float | None = None) -> Outputs:
         # The simulation takes a sequence of halves as one of floats, but their values must be rounded all the same.
         feed = retyped(retyped(feed, self._declared_inputs), self._prepared_inputs)
-        has_new_rows = self._tables is not None and self._tables.fill(feed)
+        has_new_rows = self._tables.fill(feed)
         # A generator moves on with each run, and every sample must get the same noise in any order.
-        has_drawn_noise = self._is_random and self._has_run
+        has_drawn_noise = self.is_random and self._has_run
         if has_new_rows or has_drawn_noise or not self._session.is_alive:
             self._session.close()
-            self._session = self._executor.open(self._model)
+            self._session = self._program.open()
         self._has_run = True
         return retyped(self._session.run(feed, names, time_limit), self._half_outputs)
 
     def close(self) -> None:
         self._session.close()
-        if self._tables:
-            self._tables.close()
+        self._tables.close()
 
     def __enter__(self) -> Self:
         return self

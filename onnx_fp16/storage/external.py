@@ -25,7 +25,7 @@ def locate(tensor: TensorProto, model_path: Path, model_name: str) -> tensors.Sp
         raise InputError(f"tensor {tensor.name!r} has a bad offset or length in its external data.")
     path = _resolve(location, model_path)
     if not path.is_file():
-        hub.fetch_beside(model_name, location)
+        hub.fetch_beside(model_name, model_path, location)
         path = _resolve(location, model_path)
     if not path.is_file():
         raise InputError(f"its external data file {location!r} is missing. Keep it beside the model.")

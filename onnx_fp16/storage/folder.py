@@ -1,4 +1,4 @@
-"""A model folder, local or fetched from Hugging Face: what it holds."""
+"""What a model folder holds."""
 
 from __future__ import annotations
 
@@ -11,14 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from onnx_fp16.errors import InputError, warn
-from onnx_fp16.libraries import explained, quietly
-from onnx_fp16.progress import advance
 
 _CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_COMPANION_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes", ".py")
+COMPANION_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes", ".py")
 _NOT_COMPANIONS = re.compile(r"\.index\.json$|^(ort|quantize)_config\.json$")
-_ALREADY_REDUCED = re.compile(r"_(fp16|quantized|q?u?int8\w*|q\d(f16)?|bnb4|O4)$")
+_ALREADY_REDUCED = re.compile(r"_(fp16|bf16|quantized|q?u?int8\w*|q\d(f16)?|bnb4|O4)$")
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,6 @@ class ModelFolder:
     path: Path
     name: str
     """What the user called it."""
-
-    @classmethod
-    def open(cls, source: str | Path) -> ModelFolder:
-        """The folder `source`, or else the Hugging Face model of that id."""
-        path = Path(source).expanduser()
-        return cls(path if path.is_dir() else _download(str(source)), str(source))
 
     def read_json(self, name: str, expected: type = dict) -> Any:
         """The content of a JSON file, which is empty if there is no such file."""
@@ -78,14 +70,26 @@ class ModelFolder:
     def has_checkpoint(self) -> bool:
         return any((self.backbone / name).is_file() for name in _CHECKPOINTS)
 
+    def all_graphs(self) -> list[Path]:
+        """Its ONNX files, of whatever precision."""
+        return [path for path in self._files() if path.suffix.lower() == ".onnx"]
+
+    def weight_files(self) -> list[Path]:
+        """The files of its checkpoint, whether or not they have been fetched."""
+        index = self.read_json(str(self.backbone.relative_to(self.path) / _CHECKPOINTS[1]))
+        names = set(map(str, dict(index.get("weight_map") or {}).values())) or {_CHECKPOINTS[0]}
+        if outside := [name for name in names if Path(name).anchor or ".." in Path(name).parts]:
+            raise InputError(f"The index of {self.name} names {outside[0]!r}, which is outside its folder.")
+        return [self.backbone / name for name in sorted(names)]
+
     def graphs(self) -> list[Path]:
         """Its fp32 ONNX files."""
-        found = [path for path in self._files() if path.suffix.lower() == ".onnx"]
-        if reduced := [path.name for path in found if _ALREADY_REDUCED.search(path.stem)]:
+        found = self.all_graphs()
+        if reduced := [path.name for path in found if not is_fp32_graph(path.name)]:
             warn(f"Left out, since their names say that they are not fp32: {', '.join(reduced)}.")
-        graphs = [path for path in found if not _ALREADY_REDUCED.search(path.stem)]
+        graphs = [path for path in found if is_fp32_graph(path.name)]
         if not graphs:
-            raise _no_model(self.name, (path.name for path in self._files()))
+            raise no_model(self.name, (path.name for path in self._files()))
         return graphs
 
     def companions(self) -> list[Path]:
@@ -100,16 +104,14 @@ class ModelFolder:
 
     def refuse_pickles(self) -> None:
         """Stop before a library falls back to a pickle for some of the weights."""
-        index = self.read_json(str(self.backbone.relative_to(self.path) / _CHECKPOINTS[1]))
-        shards = map(str, dict(index.get("weight_map") or {}).values())
-        if others := sorted(shard for shard in shards if not shard.endswith(".safetensors")):
-            raise _no_model(self.name, others)
+        if others := [path.name for path in self.weight_files() if path.suffix != ".safetensors"]:
+            raise no_model(self.name, others)
         for module in self.modules[1:]:
             names = [path.name for path in (self.path / module).glob("*")]
             if "in_features" in self.read_json(f"{module}/config.json"):
                 names.append("pytorch_model.bin")  # Where a dense layer's are otherwise. It is never fetched.
             if "model.safetensors" not in names and any(name.endswith(_PICKLES) for name in names):
-                raise _no_model(f"{self.name}/{module}", names)
+                raise no_model(f"{self.name}/{module}", names)
 
     def _files(self) -> list[Path]:
         return sorted(
@@ -119,38 +121,20 @@ class ModelFolder:
         )
 
 
+def is_fp32_graph(name: str) -> bool:
+    """As far as the name of a file tells."""
+    return name.lower().endswith(".onnx") and not _ALREADY_REDUCED.search(Path(name).stem)
+
+
 def _is_companion(name: str) -> bool:
-    wanted = name.endswith(_COMPANION_SUFFIXES) or name.upper().startswith(("LICENSE", "NOTICE"))
+    wanted = name.endswith(COMPANION_SUFFIXES) or name.upper().startswith(("LICENSE", "NOTICE"))
     return wanted and not _NOT_COMPANIONS.search(name)
 
 
-def _no_model(name: str, files: Iterable[str]) -> InputError:
+def no_model(name: str, files: Iterable[str]) -> InputError:
     if pickles := [file for file in files if file.endswith(_PICKLES)]:
         return InputError(
             f"{name} has its weights only in {pickles[0]}, a pickle, which is never loaded. "
             "If you trust it, load it yourself and save it as safetensors with save_pretrained()."
         )
     return InputError(f"{name} holds neither a checkpoint (model.safetensors) nor an fp32 .onnx file.")
-
-
-def _download(model_id: str) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
-    from huggingface_hub.errors import HFValidationError
-    from huggingface_hub.utils import validate_repo_id
-
-    try:
-        validate_repo_id(model_id)
-    except HFValidationError:
-        raise InputError(f"{model_id} is neither a folder nor a Hugging Face model id.") from None
-    advance(f"fetching {model_id}")
-    small = [*(f"*{suffix}" for suffix in _COMPANION_SUFFIXES), "LICENSE*", "NOTICE*"]
-    with explained(f"{model_id} is not a folder, and could not be fetched from Hugging Face"), quietly():
-        weights = ["model.safetensors", "model-*.safetensors", "[0-9]*_*/model*.safetensors"]
-        path = Path(snapshot_download(model_id, allow_patterns=small + weights))
-        if ModelFolder(path, model_id).has_checkpoint:
-            return path
-        files = list_repo_files(model_id)
-        graphs = [f for f in files if f.endswith(".onnx") and not _ALREADY_REDUCED.search(Path(f).stem)]
-        if not graphs:
-            raise _no_model(model_id, files)
-        return Path(snapshot_download(model_id, allow_patterns=[f"{graph}*" for graph in graphs]))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Sized
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -52,10 +52,26 @@ class Loaded:
     """Bytes, external data included."""
     path: Path | None = None
     data_files: frozenset[Path] = frozenset()
+    stamps: Mapping[Path, object] = field(default_factory=dict)
+    """What each file's metadata was when it was read."""
 
     @property
     def files(self) -> frozenset[Path]:
         return self.data_files | ({self.path} if self.path else set())
+
+    def check_unchanged(self) -> None:
+        """Weights are read from their files long after the graph, so a file that changes would mix two models."""
+        check_unchanged(self.stamps)
+
+
+def stamps_of(paths: Iterable[Path]) -> dict[Path, object]:
+    return {path: _stamp(path) for path in paths if path.exists()}
+
+
+def check_unchanged(stamps: Mapping[Path, object]) -> None:
+    for path, stamp in stamps.items():
+        if not path.exists() or _stamp(path) != stamp:
+            raise InputError(f"{path} changed while it was being read. Run again once it is complete.")
 
 
 def load(source: ModelSource, scratch: Scratch) -> Loaded:
@@ -95,6 +111,7 @@ def _from_memory(source: ModelProto, name: str, scratch: Scratch) -> Loaded:
 def _from_file(path: Path, name: str) -> Loaded:
     if path.is_dir():
         raise InputError("is a folder; an .onnx file is needed here.")
+    stamps = {path: _stamp(path)}
     size = path.stat().st_size
     if not size:
         raise InputError("the file is empty.")
@@ -111,7 +128,9 @@ def _from_file(path: Path, name: str) -> Loaded:
         where = None
         if tensors.is_reference(tensor):
             where = external.locate(tensor, path, name)
-            data_files.add(Path(where.path))
+            if (data_file := Path(where.path)) not in data_files:
+                data_files.add(data_file)
+                stamps.setdefault(data_file, _stamp(data_file))
         elif tensor.external_data and tensor.external_data[-1].key == marker:
             number, offset, length = map(int, tensor.external_data[-1].value.split())
             if tensor.data_type not in (_BULK_FIELDS[number] or [tensor.data_type]):
@@ -124,7 +143,12 @@ def _from_file(path: Path, name: str) -> Loaded:
             if not may_refer or tensors.is_small(tensor):
                 tensors.inline(tensor)
     size += sum(file.stat().st_size for file in data_files)
-    return Loaded(model, name, size, path, frozenset(data_files))
+    return Loaded(model, name, size, path, frozenset(data_files), stamps)
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _parse(stream: BinaryIO, size: int, marker: str) -> ModelProto:

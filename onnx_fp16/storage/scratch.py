@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 
 _ALIGNMENT = 64
+_PREFIX, _LOCK, _WAS_LOCKED = "onnx-fp16-", ".lock", ".was-locked"
 
 
 class Scratch:
@@ -62,5 +65,20 @@ class Scratch:
 
 @contextmanager
 def scratch_space() -> Iterator[Scratch]:
-    with tempfile.TemporaryDirectory(prefix="onnx-fp16-", ignore_cleanup_errors=True) as folder:
-        yield Scratch(Path(folder).resolve())
+    """A run holds its folder's lock for as long as it lives, which is how the next run tells what a killed one left."""
+    _clear_abandoned_folders()
+    with (
+        tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name,
+        FileLock(Path(name, _LOCK)),
+    ):
+        Path(name, _WAS_LOCKED).touch()
+        yield Scratch(Path(name).resolve())
+
+
+def _clear_abandoned_folders() -> None:
+    for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_WAS_LOCKED}"):
+        with suppress(OSError):  # The run is alive, or another user's.
+            if not mark.parent.is_symlink():
+                with FileLock(mark.with_name(_LOCK), timeout=0):
+                    mark.unlink()
+                shutil.rmtree(mark.parent, ignore_errors=True)

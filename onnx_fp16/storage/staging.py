@@ -82,6 +82,15 @@ def move_model(path: Path, destination: Path) -> None:
     path.parent.rmdir()
 
 
+def copy_model(path: Path, destination: Path) -> None:
+    """Copy a model that this package wrote. Its external data is copied too, under the name that suits the copy."""
+    if data_path(path).exists():
+        shutil.copyfile(data_path(path), data_path(destination))
+        destination.write_bytes(_relocated(path, data_path(destination).name))
+    else:
+        shutil.copyfile(path, destination)
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace `path` in one step."""
     with staged(path.parent, path.name) as staging:

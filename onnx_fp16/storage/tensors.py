@@ -71,8 +71,15 @@ def span(tensor: TensorProto) -> Span:
     return Span(entries["location"], int(entries["offset"]), int(entries["length"]))
 
 
+def is_text(path: str) -> bool:
+    """Python keeps the bytes of a path that are not UTF-8 as surrogates, which protobuf and onnxruntime refuse."""
+    return path.encode(errors="replace").decode() == path
+
+
 def refer(tensor: TensorProto, where: Span) -> None:
     """Make the tensor a reference to `where`."""
+    if not is_text(where.path):
+        raise InputError(f"the path {where.path} has bytes that are not UTF-8, which ONNX cannot refer to. Rename it.")
     _clear_data(tensor)
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in zip(("location", "offset", "length"), where, strict=True):
@@ -126,7 +133,7 @@ def chunks(tensor: TensorProto) -> Iterator[memoryview]:
     shifts = [int(entry.value) for entry in tensor.external_data if entry.key == _PENDING]
     for chunk in _read(span(tensor)):
         if shifts:
-            yield _converted(np.frombuffer(chunk, "<f4"), tensor.data_type, shifts[0]).data.cast("B")
+            yield _converted(np.frombuffer(chunk, "<f4"), tensor.data_type, shifts[0]).view(np.uint8).data
         else:
             yield chunk
 

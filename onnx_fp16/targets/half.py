@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
@@ -30,6 +31,16 @@ class HalfType:
     def tensor_type(self) -> str:
         """As operator schemas and `Flow.types` spell it."""
         return f"tensor({self.name})"
+
+    @property
+    def is_native(self) -> bool:
+        """Whether numpy itself has the type, so that onnxruntime takes and returns such arrays."""
+        return self.dtype.kind == "f"
+
+    @property
+    def has_wide_range(self) -> bool:
+        """Whether it reaches about as far as fp32, so that the danger is lost digits and not overflow."""
+        return self.largest > 1e38
 
     @property
     def largest_count(self) -> int:
@@ -77,3 +88,15 @@ FLOAT16 = HalfType(
     smallest_normal=2.0**-14,
     epsilon=2.0**-10,
 )
+
+BFLOAT16 = HalfType(
+    name="bfloat16",
+    label="bf16",
+    element=TensorProto.BFLOAT16,
+    dtype=np.dtype(ml_dtypes.bfloat16),
+    largest=(2 - 2.0**-7) * 2.0**127,
+    smallest_normal=2.0**-126,
+    epsilon=2.0**-7,
+)
+
+HALF_TYPES = {half.name: half for half in (FLOAT16, BFLOAT16)}

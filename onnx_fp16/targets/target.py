@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx import ModelProto, NodeProto
 
@@ -22,8 +22,18 @@ class Target:
     label: str
     """As messages spell it."""
     half: HalfType
-    provider: str
-    """The onnxruntime provider on which a file is loaded and verified, where that provider works."""
+    provider: str | None
+    """The onnxruntime provider on which a file is verified, where that provider works. None for another runtime."""
+    searches_in_simulation: bool = False
+    """Whether the provider runs only the last check, because it may be too slow for the many runs of a search."""
+    uses_tf32: bool = False
+    """Whether fp32 products get only 10 bits by default."""
+    tf32_remedy: str = ""
+    """How users turn that off."""
+    builds_engine: bool = False
+    """Whether TensorRT compiles the file, so that building an engine shows that it loads."""
+    refusal: Callable[[ModelProto], str | None] = lambda _: None
+    """Why the runtime cannot take a model in any precision, if it cannot."""
 
     half_kernel: Callable[[str, int], list[str]]
     """For an operator and its revision, the type variables that the kernel takes in the half type.
@@ -35,15 +45,22 @@ class Target:
     fusions: Sequence[Fusion]
     """In the order in which they are applied. The later one comes, the sooner it is dropped if verification fails."""
 
+    terms_per_rounding: int | None = None
+    """How many terms a product adds before it rounds its running sum to the half type. None if that sum is fp32."""
+    longest_sum: int | None = None
+    """A product of more terms than this, or of an unknown number, always computes in fp32."""
+
     inner_rounding: Mapping[str, Callable[[Kernel], str]]
     """Operators whose kernel holds an intermediate in the half type, spelled out far enough to round it.
 
     Each function adds the nodes that compute the operator's first output, and returns that value.
     """
-    inner_values: Mapping[str, Callable[[Builder, NodeProto], list[str]]]
+    spelled_out: Mapping[str, Callable[[Builder, NodeProto], str]] = field(default_factory=dict)
+    """Operators that the target has and the CPU provider lacks. Each function adds nodes that compute the same."""
+    inner_values: Mapping[str, Callable[[Builder, NodeProto], list[str]]] = field(default_factory=dict)
     """For fused operators: adds nodes that compute those intermediates in fp32, so that their range can be measured."""
 
-    folded_scale: Callable[[Flow, Step], tuple[float, list[Step]]]
+    folded_scale: Callable[[Flow, Step], tuple[float, list[Step]]] = lambda *_: (1.0, [])
     """The factor that the runtime hands to a product in the half type, and the steps that it folds into that factor."""
-    guard_against_rewrites: Callable[[ModelProto, HalfType], None]
+    guard_against_rewrites: Callable[[ModelProto, HalfType], None] = lambda *_: None
     """Edits a converted model, so that what the runtime rewrites as it loads still loads."""

@@ -7,11 +7,9 @@ from contextlib import suppress
 from onnx_fp16.graph.flow import Step
 from onnx_fp16.graph.operators import MATRIX
 from onnx_fp16.precision.plan import Findings, Keep
-from onnx_fp16.precision.planner import Planner
 from onnx_fp16.samples.scenario import Stream
 from onnx_fp16.tuning.repair import Repaired, Search
-from onnx_fp16.tuning.trials import ApplyPlan, OutOfRuns, Trials
-from onnx_fp16.verification.judge import Judge
+from onnx_fp16.tuning.trials import Bench, OutOfRuns, Trials
 from onnx_fp16.verification.verdict import Verdict
 
 _GROSS = 5  # Tolerances. Below this a probe may just be a harder input; above it, something has broken.
@@ -19,11 +17,9 @@ _FOR_GROSS, _FOR_MARGINAL = 0.1, 0.005  # Costs, where all weights are 1 and all
 _QUICK = 0.02  # Nominal seconds. For a marginal error, only a probe this quick is worth a search.
 
 
-def keep_state_updates(
-    planner: Planner, findings: Findings, judge: Judge, apply: ApplyPlan, verdict: Verdict
-) -> Repaired:
+def keep_state_updates(bench: Bench, findings: Findings, verdict: Verdict) -> Repaired:
     """A slow state stalls once its step is below the half type's resolution. Its update is only a few cheap nodes."""
-    flow = planner.flow
+    planner, flow = bench.planner, bench.planner.flow
     drifting = [sample for sample in verdict.missed if isinstance(sample.scenario, Stream)]
 
     def carries(step: Step) -> bool:
@@ -45,18 +41,18 @@ def keep_state_updates(
     if not kept:
         return Repaired(findings, 0)
     before, wider = verdict.outcome.as_if_binding(drifting), findings.keeping(kept)
-    after_score = judge.compare(apply(planner.plan(wider)), list(before.by_sample)).score
+    after_score = bench.judge.compare(bench.apply(planner.plan(wider)), list(before.by_sample)).score
     return Repaired(wider if after_score <= max(1, before.score / 2) else findings, 1)
 
 
-def repair_probes(planner: Planner, findings: Findings, judge: Judge, apply: ApplyPlan, verdict: Verdict) -> Repaired:
+def repair_probes(bench: Bench, findings: Findings, verdict: Verdict) -> Repaired:
     missed = {sample: check.score for sample, check in verdict.missed.items() if sample.change}
     is_gross = max(missed.values(), default=0) > _GROSS
     chosen = [probe for probe, score in missed.items() if (score > _GROSS if is_gross else probe.seconds < _QUICK)]
     if not chosen:
         return Repaired(findings, 0)
     outcome = verdict.outcome.as_if_binding(chosen)
-    search = Search(Trials(planner, findings, judge, apply, outcome), outcome.score)
+    search = Search(Trials(bench, findings, outcome), outcome.score)
     search.trials.budget //= 2 if is_gross else 6
     with suppress(OutOfRuns):
         search.buy_down(_FOR_GROSS if is_gross else _FOR_MARGINAL)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from onnx_fp16.graph.flow import Step
+from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import LINEAR_INPUTS, MOVES, SIZES
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Findings, Keep, Rescale
@@ -44,7 +44,35 @@ def peaks_without_masks(planner: Planner, ranges: Mapping[str, Range]) -> dict[s
         if extreme.stand_in or not extreme.peak:
             for name in extreme.values.intersection(ranges):
                 peaks[name] = max(min(ranges[name].high, -ranges[name].low), 0.0)
+    for step in planner.steps:
+        if step.op in ("Tanh", "Erf", "Sigmoid"):
+            peaks |= dict.fromkeys(_saturating_cube(planner.flow, step), 0.0)
     return peaks
+
+
+def _saturating_cube(flow: Flow, squash: Step) -> list[str]:
+    """The values of `c * (x + d * x³)` in a Gelu. Where they overflow, the result has long been saturated."""
+    path = flow.upstream(
+        squash.inputs,
+        lambda step: (
+            len(flow.readers[step.key]) == 1 and step.key not in flow.outputs and step.op in ("Add", "Mul", "Pow")
+        ),
+    )
+    cubes = [step for step in path if step.op == "Pow" and flow.scalar(step.inputs[1]) == 3]
+    if len(cubes) != 1:
+        return []
+    chain = [cubes[0], *flow.downstream([cubes[0].key], lambda step, _: step in path)]
+    made = {cubes[0].inputs[0], *(step.key for step in chain)}
+    for step in chain[1:]:
+        others = [name for name in step.inputs if name not in made]
+        is_safe = (
+            not others
+            if step.op == "Add"
+            else step.op == "Mul" and len(others) == 1 and (flow.scalar(others[0]) or 0) > 0.01
+        )
+        if not is_safe:
+            return []
+    return [step.key for step in chain]
 
 
 def _out_of_range(step: Step, peaks: Mapping[str, float], ranges: Mapping[str, Range], half: HalfType) -> Keep | None:
@@ -55,15 +83,20 @@ def _out_of_range(step: Step, peaks: Mapping[str, float], ranges: Mapping[str, R
     for side, ports in (("output", step.writes), ("input", step.reads)):
         found = [peaks.get(port.value, 0.0) for port in ports]
         if large := [peak for peak in found if peak > limit]:
-            return Keep("values too large", f"{side} reaches {max(large):.1e}; {half.overflow_text}")
+            return Keep("values too large", _too_large(side, max(large), half))
         # With every element subnormal, rounding costs over a thousandth of the norm.
         faint = [peak for peak in found if 0 < peak < half.smallest_normal]
         if faint and not _is_outweighed(step, peaks, half):
             return Keep("values too small", f"{side} stays below {max(faint):.1e}; {half.underflow_text}")
     if step.key in ranges and ranges[step.key].inner > limit:
-        reason = f"a sum or score inside it reaches {ranges[step.key].inner:.1e}; {half.overflow_text}"
-        return Keep("values too large", reason)
+        return Keep("values too large", _too_large("a sum or score inside it", ranges[step.key].inner, half))
     return None
+
+
+def _too_large(what: str, peak: float, half: HalfType) -> str:
+    if peak > half.largest:
+        return f"{what} reaches {peak:.1e}; {half.overflow_text}"
+    return f"{what} reaches {peak:.1e}, within {HEADROOM}× of {half.label}'s limit"
 
 
 def _is_outweighed(step: Step, peaks: Mapping[str, float], half: HalfType) -> bool:

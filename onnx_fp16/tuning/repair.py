@@ -25,11 +25,9 @@ from dataclasses import dataclass
 
 from onnx_fp16.precision.mixed import LEFT
 from onnx_fp16.precision.plan import Findings
-from onnx_fp16.precision.planner import Planner
 from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.tuning.pieces import Piece, total_cost
-from onnx_fp16.tuning.trials import ApplyPlan, OutOfRuns, Trials
-from onnx_fp16.verification.judge import Judge
+from onnx_fp16.tuning.trials import Bench, OutOfRuns, Trials
 from onnx_fp16.verification.verdict import AIM, Verdict
 
 _FORECAST = 0.7  # The score that the pieces left in the half type may be expected to give on other inputs.
@@ -50,15 +48,16 @@ class Repaired:
     runs: int
 
 
-def repair(planner: Planner, findings: Findings, judge: Judge, apply: ApplyPlan, verdict: Verdict) -> Repaired:
+def repair(bench: Bench, findings: Findings, verdict: Verdict) -> Repaired:
     """`verdict` is that of the plan made from `findings`. Nothing changes unless it fails, or passes only narrowly."""
+    planner = bench.planner
     flow, half, outcome = planner.flow, planner.facts.half, verdict.outcome
     if not verdict.needs_repair:
         return Repaired(findings, 0)
     if any(in_half(flow, step, half) for step in matrix_steps(flow, half)):
         # The model was converted before, and this is why its ends were left in fp32.
         return Repaired(findings.keeping({step.key: LEFT for step in planner.steps}), 0)
-    search = Search(Trials(planner, findings, judge, apply, outcome), outcome.score)
+    search = Search(Trials(bench, findings, outcome), outcome.score)
     with suppress(OutOfRuns):
         if outcome.score > 1:
             search.bring_within_tolerance()

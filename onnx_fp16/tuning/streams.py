@@ -8,19 +8,21 @@ are read only through normalisations, all of them can be divided by one power of
 
 This is an fp32 rewrite. The stream then fits the half type, and needs no casts. A stream is grown from one large
 value, through the steps whose result scales with their inputs. It is left alone if any other step reads a large value
-of it. That includes a spelled-out normalisation, which needs its casts anyway.
+of it.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import ModelProto, TensorProto
 
+from onnx_fp16.errors import InputError
 from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.norms import SpelledOutNorm, spelled_out_norm
 from onnx_fp16.graph.operators import CONTROL, LOOKUPS, MOVES, SIZES, ops
 from onnx_fp16.graph.order import sort_nodes
 from onnx_fp16.graph.passes.dead import prune
@@ -31,10 +33,11 @@ from onnx_fp16.tuning.overflow import HEADROOM, bits_over, linear_positions, pea
 from onnx_fp16.tuning.ranges import Range
 
 _SPARE_BITS = 2
+_LEAST_WEIGHT = 2.0**-5  # The root mean square of a weight that can be divided without losing digits.
 _MOST_BITS = 24  # Beyond this, an epsilon would leave fp32's range, and the small values the half type's.
 
 _ALL_DATA = (MOVES - CONTROL - {"Dropout"}) | ops("Add Sub Sum Max Min")
-_FIRST_INPUT = ops("Resize Relu LeakyRelu Neg Abs AveragePool GlobalAveragePool MaxPool")
+_FIRST_INPUT = ops("Resize Relu LeakyRelu Neg Abs AveragePool GlobalAveragePool MaxPool ReduceMean")
 _NORMS = ops(
     """LayerNormalization RMSNormalization SimplifiedLayerNormalization InstanceNormalization GroupNormalization
     ms.GroupNorm"""
@@ -47,10 +50,14 @@ _SKIP_NORMS = {
 
 
 @dataclass(frozen=True)
-class Rescaled:
-    model: ModelProto
-    notes: list[str]
-    """One for each stream."""
+class StreamScales:
+    """Which streams are scaled down. It holds all that is needed to do the same again without measuring."""
+
+    large: frozenset[str] = frozenset()
+    """The values that come too near the half type's limit."""
+    bits: Mapping[str, int] = field(default_factory=dict)
+    """For one value of each stream, the power of two that the stream is divided by."""
+    notes: Sequence[str] = ()
 
 
 @dataclass
@@ -59,39 +66,55 @@ class _Stream:
     """Those that are computed times 2**-k."""
     steps: dict[Step, tuple[int, ...]] = field(default_factory=dict)
     """The steps that make or normalise them, each with the positions at which it must read a scaled value."""
+    spelled_out: list[SpelledOutNorm] = field(default_factory=list)
 
 
-def rescale_streams(planner: Planner, ranges: Mapping[str, Range], scratch: Scratch) -> Rescaled | None:
-    """A copy of the planner's model with its large streams scaled down. None if it has no such stream."""
+def find_stream_scales(planner: Planner, ranges: Mapping[str, Range]) -> StreamScales:
     flow, half = planner.flow, planner.facts.half
     peaks, limit = peaks_without_masks(planner, ranges), half.largest / HEADROOM
-    finder = _Finder(planner, {name for name, peak in peaks.items() if peak > limit})
-    streams: list[tuple[_Stream, int]] = []
+    large = {name for name, peak in peaks.items() if peak > limit}
+    for step in flow.steps:  # A fused normalisation also holds the mean square of its sum in the half type.
+        if step.op in _SKIP_NORMS and step.key in ranges and ranges[step.key].inner > limit:
+            large.update(filter(None, (max(step.inputs[:2], key=lambda name: peaks.get(name, 0)), *step.outputs[3:])))
+    if not large:
+        return StreamScales()
+    finder = _Finder(planner, large)
+    scales: dict[str, int] = {}
     notes = []
-    for norm in (step for step in flow.steps if step.op in _NORMS or step.op in _SKIP_NORMS):
-        stream = finder.grow(max(norm.inputs[: 1 + (norm.op in _SKIP_NORMS)], key=lambda name: peaks.get(name, 0)))
+    for norm in flow.steps:
+        if norm.op not in _NORMS and norm.op not in _SKIP_NORMS and norm not in finder.spelled_out:
+            continue
+        start = max(norm.inputs[: 1 + (norm.op in _SKIP_NORMS)], key=lambda name: peaks.get(name, 0))
+        stream = finder.grow(start)
         if stream is None:
             continue
         peak = max(peaks.get(name, 0.0) for name in stream.values)
-        # A fused normalisation also holds the mean square of the stream in the half type.
         square = max((ranges[step.key].inner for step in stream.steps if step.key in ranges), default=0.0)
         if max(peak / limit, math.sqrt(square / limit)) < 2**_MOST_BITS:
             bits = max(bits_over(peak, limit), math.ceil(bits_over(square, limit) / 2)) + _SPARE_BITS
-            streams.append((stream, bits))
+            scales[start] = bits
             notes.append(f"The stream into {walk.label(norm.node)!r} reaches {peak:.1e}, so it is divided by 2^{bits}.")
-    if not streams:
-        return None
+    return StreamScales(frozenset(large), scales, notes) if scales else StreamScales()
 
-    rewriter = _Rewriter(Flow(edit.copy(flow.model)), scratch)
-    for stream, bits in streams:
+
+def rescale_streams(planner: Planner, scales: StreamScales, scratch: Scratch) -> ModelProto:
+    """A copy of the planner's model with those streams scaled down."""
+    finder = _Finder(planner, set(scales.large))
+    rewriter = _Rewriter(Flow(edit.copy(planner.flow.model)), scratch)
+    for start, bits in scales.bits.items():
+        stream = finder.grow(start) if start in planner.flow.types else None
+        if stream is None:
+            raise InputError(f"The plan scales a stream at {start!r}, but the graph has none there that can be scaled.")
         rewriter.rewrite(stream, bits)
-    return Rescaled(rewriter.finish(), notes)
+    return rewriter.finish()
 
 
 class _Finder:
     def __init__(self, planner: Planner, large: set[str]) -> None:
         self.facts, self.flow, self.large = planner.facts, planner.flow, large
         self.protected = planner.selection.protected
+        norms = filter(None, (spelled_out_norm(self.flow, step) for step in self.flow.steps))
+        self.spelled_out = {step: norm for norm in norms for step in (norm.square, norm.division)}
         self.seen: set[str] = set()
         self.taken: set[Step] = set()
 
@@ -100,11 +123,15 @@ class _Finder:
         if start not in self.large or start in self.seen:
             return None
         self.seen.add(start)
+        return self._grown(start, through_layers=True) or self._grown(start, through_layers=False)
+
+    def _grown(self, start: str, through_layers: bool) -> _Stream | None:
+        """With `through_layers`, a large value on its way into one of the stream's layers is part of the stream too."""
         stream, pending = _Stream(), [start]
         while pending:
             value = pending.pop()
             if value not in stream.values:
-                more = self._add(stream, value)
+                more = self._add(stream, value, through_layers)
                 if more is None:
                     self.seen |= stream.values
                     return None
@@ -115,7 +142,7 @@ class _Finder:
         self.taken.update(stream.steps)
         return stream
 
-    def _add(self, stream: _Stream, value: str) -> list[str] | None:
+    def _add(self, stream: _Stream, value: str, through_layers: bool) -> list[str] | None:
         """Add the value, with its maker and its readers. Returns the values that must follow, or None if it cannot."""
         maker = self.flow.producer.get(value)
         if maker is None or value in self.flow.outputs:
@@ -125,7 +152,10 @@ class _Finder:
         if maker.op in _NORMS and value == maker.key:  # Its gain and its bias can take the factor.
             stream.steps[maker] = (*stream.steps.get(maker, ()), 1, 2)
         elif maker not in stream.steps:
-            positions = self._weights_of(maker) or self._data_of(maker)
+            is_fed_large = through_layers and not self.large.isdisjoint(self.flow.computed(maker))
+            positions = (
+                (None if is_fed_large else self._weights_of(maker)) or self._data_of(maker) or self._gate_of(maker)
+            )
             if positions is None or value not in _scaled_outputs(maker):
                 return None
             stream.steps[maker] = positions
@@ -134,6 +164,10 @@ class _Finder:
         for reader in self.flow.readers.get(value, ()):
             if reader.op in _NORMS and value not in reader.inputs[1:]:
                 stream.steps[reader] = (0, *stream.steps.get(reader, ()))
+            elif (norm := self.spelled_out.get(reader)) and norm.source == value:
+                stream.steps[reader] = tuple(at for at, name in enumerate(reader.inputs) if name == value)
+                if reader is norm.square:
+                    stream.spelled_out.append(norm)
             elif reader.op not in SIZES and value in self.large:  # A small value can be multiplied back.
                 positions = self._data_of(reader)
                 if positions is None or any(
@@ -153,7 +187,13 @@ class _Finder:
         if step is None or len(self.flow.readers[value]) > 1 or value in self.flow.outputs:
             return False
         weight = self.facts.stats.get(step.inputs[positions[0]]) if (positions := self._weights_of(step)) else None
-        return weight is not None and weight.rms > 1  # Smaller ones would lose digits.
+        return weight is not None and weight.rms > _LEAST_WEIGHT
+
+    def _gate_of(self, step: Step) -> tuple[int, ...] | None:
+        """The factor of a gated product that comes straight from a layer."""
+        if step.op != "Mul" or step.inputs[0] == step.inputs[1]:
+            return None
+        return next(((at,) for at, name in enumerate(step.inputs) if self._is_private_layer_output(name)), None)
 
     def _weights_of(self, step: Step) -> tuple[int, ...] | None:
         """The stored inputs that the step's result scales with, all together."""
@@ -192,6 +232,7 @@ class _Rewriter:
     def __init__(self, flow: Flow, scratch: Scratch) -> None:
         self.flow, self.scratch, self.build = flow, scratch, edit.Builder(flow.model)
         self.steps = {step.key: step for step in flow.steps}
+        self.renames: dict[str, str] = {}
         self.made: dict[tuple[str, int], str] = {}
 
     def rewrite(self, stream: _Stream, bits: int) -> None:
@@ -207,6 +248,10 @@ class _Rewriter:
                 default = 1e-12 if found.op in _SKIP_NORMS else 1e-5
                 edit.set_attribute(node, "epsilon", walk.attribute(node, "epsilon", default) / 4**bits)
             node.output[:] = [self.made[name, bits] if name in stream.values else name for name in node.output]
+        for norm in stream.spelled_out:
+            guard = self.steps[norm.guard.key].node
+            guard.input[list(guard.input).index(norm.epsilon)] = self._scaled(norm.epsilon, 2 * bits)
+            self.renames |= {step.key: self.build.names.fresh(f"{step.key}_scaled") for step in norm.statistics}
         for value in sorted(stream.values):  # For any step that still needs a small value as it was.
             self._multiply(self.made[value, bits], 2.0**bits, value, beside=value)
             for reader in self.flow.readers.get(value, ()):
@@ -215,6 +260,7 @@ class _Rewriter:
 
     def finish(self) -> ModelProto:
         model = self.flow.model
+        edit.rename(model, self.renames)
         for graph in walk.graphs(model.graph):
             sort_nodes(graph)
         prune(model, only={value for value, _ in self.made})

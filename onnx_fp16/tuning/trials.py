@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from onnx import ModelProto
 
 from onnx_fp16.precision.plan import Findings, Keep, Plan
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.progress import advance
+from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.pieces import Piece, Unit, find_units
 from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
@@ -20,13 +22,25 @@ ApplyPlan = Callable[[Plan], ModelProto]
 
 
 class OutOfRuns(Exception):
-    """The budget is spent."""
+    """The budget of runs is spent, or the time is up."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What every search needs to try a plan."""
+
+    planner: Planner
+    judge: Judge
+    apply: ApplyPlan
+    deadline: Deadline
 
 
 class Trials:
-    def __init__(self, planner: Planner, findings: Findings, judge: Judge, apply: ApplyPlan, first: Outcome) -> None:
+    def __init__(self, bench: Bench, findings: Findings, first: Outcome) -> None:
         """`first` is the outcome of the plan that is made from `findings` alone."""
-        self.planner, self.findings, self.judge, self.apply = planner, findings, judge, apply
+        planner, judge = bench.planner, bench.judge
+        self.planner, self.findings, self.judge, self.apply = planner, findings, judge, bench.apply
+        self._deadline = bench.deadline
         self.units = find_units(planner, planner.plan(findings), measure_work(judge, planner.flow))
         self.budget, self.runs = planner.config.repair_runs, 0
         if first.fault:
@@ -78,7 +92,7 @@ class Trials:
         return f"in {self.planner.facts.half.label}, {what} alone gives {harm}"
 
     def _run(self, plan: Plan, samples: Sequence[Sample], give_up_above: float = math.inf) -> Outcome:
-        if self.runs >= self.budget:
+        if self.runs >= self.budget or self._deadline.has_passed():
             raise OutOfRuns
         advance("repair", self.runs, self.budget)
         self.runs += 1

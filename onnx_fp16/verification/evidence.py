@@ -14,22 +14,21 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_fp16.config import OptimizationConfig, OutputTolerance, matches
-from onnx_fp16.errors import InputError, RunError, suggestion, warn
+from onnx_fp16.errors import GpuError, InputError, OutOfMemory, RunError, Stalled, suggestion, warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
 from onnx_fp16.runtime.providers import Backend
-from onnx_fp16.samples.given import SampleSource, read_samples
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import Change, Probe, make_probes
 from onnx_fp16.samples.scenario import ONCE, Scenario
 from onnx_fp16.samples.synthetic.search import Synthesiser
-from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.targets import Target
 from onnx_fp16.verification.compare.profile import Profile, Reference, profile_of
 from onnx_fp16.verification.padding import Counted, Padding
+from onnx_fp16.verification.reference import ReferenceRunner
 from onnx_fp16.verification.stepwise import find_rollouts
 from onnx_fp16.verification.thinning import is_thinned, thinned
 
@@ -85,7 +84,7 @@ class Evidence:
 
 def gather(
     reference: Flow,
-    source: SampleSource | None,
+    given: Sequence[tuple[str, OnDisk]],
     config: OptimizationConfig,
     backend: Backend,
     target: Target,
@@ -99,20 +98,17 @@ def gather(
         for name, setting in tolerances.items()
         if not isinstance(setting, str)
     }
-    given = []
-    if source is not None:
-        given = [(name, OnDisk(feed, scratch)) for name, feed in read_samples(source, reference.model)]
     synthesiser = Synthesiser(reference, config.shapes)
 
     with _open_reference(reference, backend, target, scratch) as runner:
         model = _Reference(runner, synthesiser, limits, scratch)
         runs = model.run_given(given) if given else model.run_synthetic()
         pairs = [(run.feed, run.outputs) for run in runs]
-        padding = Padding(synthesiser.inputs, model.run, pairs)
+        padding = Padding(synthesiser.inputs, model.try_guess, pairs)
         samples = model.as_samples(runs, padding)
 
         advance("run the fp32 model step by step")
-        found, notes = find_rollouts(reference, target.half, synthesiser.inputs, model.run, pairs)
+        found, notes = find_rollouts(reference, target.half, synthesiser.inputs, model.try_guess, pairs)
         rollouts = []
         for rollout in found:
             demand = Demand.CLOSE if rollout.is_certain else Demand.NOTHING
@@ -123,10 +119,10 @@ def gather(
             advance("run the fp32 model on probes")
             states = {name for rollout in found if rollout.is_certain for name in rollout.scenario.states}
             feeds = [run.feed for run in runs]
-            for probe in make_probes(reference, target.half, synthesiser.inputs, model.run, feeds, states):
+            for probe in make_probes(reference, target.half, synthesiser.inputs, model.try_guess, feeds, states):
                 probes.append(model.probe(probe, padding, samples[0].profiles))
     origin = "given" if given else "synthetic"
-    return Evidence(samples, rollouts, probes, origin, tolerances, limits, model.slowest, notes)
+    return Evidence(samples, rollouts, probes, origin, tolerances, limits, model.slowest, [*runner.notes, *notes])
 
 
 class _Run(NamedTuple):
@@ -138,7 +134,9 @@ class _Run(NamedTuple):
 class _Reference:
     """The fp32 model while the evidence is gathered."""
 
-    def __init__(self, runner: Runner, synthesiser: Synthesiser, limits: Mapping[str, float], scratch: Scratch) -> None:
+    def __init__(
+        self, runner: ReferenceRunner, synthesiser: Synthesiser, limits: Mapping[str, float], scratch: Scratch
+    ) -> None:
         self._runner, self._synthesiser, self._limits, self._scratch = runner, synthesiser, limits, scratch
         self.slowest = 0.0
 
@@ -147,6 +145,13 @@ class _Reference:
         outputs = self._runner.run(feed)
         self.slowest = max(self.slowest, time.perf_counter() - start)
         return outputs
+
+    def try_guess(self, feed: Feed) -> Outputs:
+        """Run a feed that was made up, and that can be done without if it is too much for this machine."""
+        try:
+            return self.run(feed)
+        except (OutOfMemory, GpuError) as error:
+            raise RunError(str(error)) from None
 
     def run_given(self, given: Sequence[tuple[str, OnDisk]]) -> list[_Run]:
         runs: list[_Run] = []
@@ -161,7 +166,11 @@ class _Reference:
     def run_synthetic(self) -> list[_Run]:
         def run_without_nan(feed: Feed) -> Outputs:
             advance("run the fp32 model")
-            outputs = self.run(feed)
+            try:
+                outputs = self.run(feed)
+            except Stalled as error:  # Other sizes would only stall again.
+                advice = "It may hold a Loop that never ends. Give real inputs with --samples"
+                raise InputError(f"The fp32 model was stopped on a synthetic sample: {error}. {advice}.") from None
             try:
                 self._refuse_nan(outputs, {})
             except RunError:  # Unless it is only in the padding, other values may do better.
@@ -252,12 +261,16 @@ def _in_rows(output: np.ndarray, rows: tuple[bool, ...]) -> np.ndarray:
     return np.reshape(rows, [len(rows)] + [1] * (output.ndim - 1))
 
 
-def _open_reference(reference: Flow, backend: Backend, target: Target, scratch: Scratch) -> Runner:
+def _open_reference(reference: Flow, backend: Backend, target: Target, scratch: Scratch) -> ReferenceRunner:
     try:
-        return Runner(reference.model, backend.for_references, target, scratch)
+        return ReferenceRunner(reference.model, backend, target, scratch)
     except RunError as error:
         unknown = sorted({step.op for step in reference.steps if not step.signature and not walk.subgraphs(step.node)})
-        cause = f"it does not know the operator {', '.join(unknown)}" if unknown else str(error)
+        cause = str(error)
+        if unknown and not backend.op_libraries:
+            cause = f"it does not know the operator {', '.join(unknown)}. Name its library with --op-library PATH"
+        elif unknown:
+            cause += ". Check that --op-library names the library of each custom operator"
         raise InputError(
             f"onnxruntime cannot run the fp32 model, so nothing can be verified: {cause}. "
             "--no-verify converts without running it."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,10 +15,10 @@ from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.progress import advance
-from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.runtime.feeds import arrays
 from onnx_fp16.runtime.providers import Backend
 from onnx_fp16.samples.scenario import ONCE
+from onnx_fp16.simulation import tf32
 from onnx_fp16.simulation.noise import noise_seeds
 from onnx_fp16.simulation.runner import Instrument, Runner
 from onnx_fp16.storage.scratch import Scratch
@@ -26,6 +27,7 @@ from onnx_fp16.verification import selections, stepwise
 from onnx_fp16.verification.compare.choices import Scale
 from onnx_fp16.verification.evidence import Evidence, Sample
 from onnx_fp16.verification.outcome import Outcome, Tally
+from onnx_fp16.verification.reference import ReferenceRunner
 
 _UNSTEADY = 1e-2  # For a change of 1e-5 in the input.
 
@@ -51,11 +53,24 @@ class Judge:
 
     def open(self, model: ModelProto, instrument: Instrument | None = None) -> Runner:
         """A candidate, on the backend."""
+        if self.executor.tf32 and self.backend.method == "simulated":
+            products = frozenset(step.key for step in tf32.fp32_products(Flow(model)))
+            instrument = partial(_with_tf32, products, instrument)
         return Runner(model, self.executor, self.target, self.scratch, seeds=self._seeds, instrument=instrument)
 
     def open_for_measuring(self, model: ModelProto, instrument: Instrument) -> Runner:
         """A model to be measured and not judged. It runs on the CPU, where any half precision in it is simulated."""
-        return Runner(model, Executor("cpu"), self.target, self.scratch, seeds=self._seeds, instrument=instrument)
+        on = partial(Runner, model, target=self.target, scratch=self.scratch, seeds=self._seeds, instrument=instrument)
+        try:
+            return on(self.backend.on_cpu)
+        except RunError:
+            if self.backend.for_references.provider == "cpu":
+                raise
+            return on(self.backend.for_references)  # Only the GPU has one of its operators.
+
+    def in_simulation(self) -> Judge:
+        """A judge with the same evidence, which needs no GPU."""
+        return Judge(self.reference, self.evidence, self.config, self.backend.simulated, self.target, self.scratch)
 
     def compare(
         self, candidate: ModelProto, samples: Sequence[Sample] | None = None, give_up_above: float = math.inf
@@ -73,12 +88,18 @@ class Judge:
                     if not self._selecting and tally.score_so_far > give_up_above:
                         break
         except RunError as error:
-            return Outcome(fault=f"The fp16 model does not {doing}: {error}.")
+            return Outcome(fault=f"The {self.target.half.label} model does not {doing}: {error}.")
         outcome = tally.outcome(runner.cpu_nodes)
         if self._selecting and any(check.score > 1 for check in outcome.checks):
             with suppress(RunError):  # The choices do not even fit the reference, so the failure stands.
                 return self._with_rows_matched(candidate, chosen) or outcome
         return outcome
+
+    def with_tf32(self) -> Judge:
+        """A judge that gives a candidate's fp32 products only the digits that a GPU gives them by default."""
+        judge = copy.copy(self)
+        judge.executor = replace(self.executor, tf32=True)
+        return judge
 
     def is_steady(self, probe: Sample) -> bool:
         """Whether the fp32 model gives nearly the same for nearly the same input. If not, no answer is right."""
@@ -89,7 +110,7 @@ class Judge:
                 tally = Tally(self.evidence, self.config.atol)
                 with (
                     suppress(RunError),
-                    Runner(self.reference.model, self.backend.for_references, self.target, self.scratch) as runner,
+                    ReferenceRunner(self.reference.model, self.backend, self.target, self.scratch) as runner,
                 ):
                     tally.add(probe, probe.expected.load(), runner.run(stepwise.nudged(feed)))
                 errors = tally.outcome(None).by_sample.get(probe, {}).values()
@@ -142,3 +163,9 @@ class Judge:
             if outputs := [name for name in judged if name in reached]:
                 found[step] = min(outputs, key=self.evidence.limits.__getitem__)
         return found
+
+
+def _with_tf32(products: frozenset[str], then: Instrument | None, model: ModelProto) -> None:
+    tf32.round_factors(model, products)
+    if then:
+        then(model)

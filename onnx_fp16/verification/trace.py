@@ -43,12 +43,18 @@ def trace_errors(judge: Judge, candidate: Flow, sample: Sample) -> dict[str, flo
     return errors
 
 
-def first_bad_step(candidate: Flow, errors: dict[str, float], output: str, tolerance: float) -> Step | None:
-    """The earliest bad step that reaches the output through bad values alone.
+def first_bad_step(
+    candidate: Flow, errors: dict[str, float], output: str, tolerance: float, on_gpu: bool
+) -> Step | None:
+    """The earliest bad step that reaches the output through bad values alone. None if the trace shows no fault.
 
     An infinity that a later node absorbs, as Tanh does with GELU's cube, is not on such a path.
     """
     bad = {name for name, error in errors.items() if error > tolerance}
+    if (
+        on_gpu and output in errors and output not in bad
+    ):  # The trace is simulated, and does not repeat what went wrong there.
+        return None
     start = candidate.producer.get(output)
     if start and start.op == "Cast":  # It only brings the result to the output's type.
         start = candidate.producer.get(start.inputs[0], start)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property, reduce
+from pathlib import Path
 
-from onnx_fp16.errors import InputError, RunError
+from onnx_fp16.errors import InputError
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.report import Excuse, OutputError, ProbeResult
-from onnx_fp16.runtime.feeds import declared_types, retyped
 from onnx_fp16.runtime.providers import Backend
-from onnx_fp16.runtime.tables import in_first_rows
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.verification import spans
 from onnx_fp16.verification.compare import excuses
@@ -21,6 +21,7 @@ from onnx_fp16.verification.compare.error import Difference
 from onnx_fp16.verification.evidence import Evidence, Sample
 from onnx_fp16.verification.interface import interface_fault
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.loading import load_as_written
 from onnx_fp16.verification.outcome import Check, Outcome
 
 AIM = 0.5
@@ -34,34 +35,27 @@ _NOTHING_SHOWN = (
 
 
 def verify_file(judge: Judge, file: Loaded) -> Verdict:
-    """Run the file once as users will, since a simulation would hide one that does not load. Then compare it."""
-    assert file.path
+    """Show that the file loads as it was written, and then compare it with the reference."""
 
     def unusable(fault: str) -> Verdict:
         return Verdict(judge.evidence, judge.backend, None, Outcome(fault=fault))
 
     if fault := interface_fault(judge.reference.model, file.model):
         return unusable(fault)
-    provider = judge.target.provider if judge.backend.method == judge.target.provider else "cpu"
-    doing = "load"
     try:
-        model = canonicalise(file).model
-        with replace(judge.executor, provider=provider, as_deployed=True).open(file.path) as session:
-            doing = "run"
-            feed = retyped(judge.evidence.samples[0].feed.load(), declared_types(model))
-            try:
-                session.run(in_first_rows(model, feed))
-            except RunError:
-                if not session.is_alive:
-                    raise
-                session.run(feed)  # Only the sample itself is known to be valid.
-    except (InputError, RunError) as error:
-        cause = str(error).replace(str(file.path), file.path.name).rstrip(".")  # It may lie in a temporary folder.
-        return unusable(f"The fp16 model does not {doing}: {cause}.")
-    outcome = judge.compare(model)
+        flow = Flow(canonicalise(file).model)
+    except InputError as error:
+        cause = str(error).replace(str(file.path), Path(file.name).name).rstrip(".")
+        return unusable(f"The {judge.target.half.label} model does not load: {cause}.")
+    loading = load_as_written(judge, file, flow)
+    if loading.fault:
+        return unusable(loading.fault)
+    outcome = judge.compare(flow.model)
     missed = {check.sample for check in outcome.exceeded(binding=False)}
     unsteady = frozenset(probe for probe in judge.evidence.probes if probe in missed and not judge.is_steady(probe))
-    return Verdict(judge.evidence, judge.backend, Flow(model), outcome, unsteady)
+    return Verdict(
+        judge.evidence, judge.backend, flow, outcome, unsteady, [loading.note] if loading.note else [], file.path
+    )
 
 
 @dataclass(frozen=True)
@@ -75,6 +69,8 @@ class Verdict:
     outcome: Outcome
     unsteady: frozenset[Sample] = frozenset()
     """The probes that are left out, because they make the fp32 model itself unstable."""
+    notes: Sequence[str] = ()
+    file: Path | None = None
 
     @property
     def is_models_failure(self) -> bool:

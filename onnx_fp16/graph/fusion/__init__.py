@@ -27,8 +27,6 @@ class Fusion:
     pattern: Pattern
     revision: int | None = None
     """For a standard operator, which `kind` then names: the revision that CUDA has a kernel for."""
-    needs_cuda: bool = False
-    """Whether the CPU provider lacks the operator."""
     narrows: str = ""
     """How the fused operator goes wrong in half precision on values that the separate nodes get right, if it does."""
 
@@ -42,11 +40,11 @@ class Fusion:
 class Fused:
     counts: dict[str, int] = field(default_factory=dict)
     """By kind of fusion."""
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Why a kind that the graph has a place for was not applied."""
+    declined: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For each node that nearly matched, the kind of fusion and why it was declined."""
 
 
-def fuse(context: Context, fusions: Sequence[Fusion], has_cuda: bool) -> Fused:
+def fuse(context: Context, fusions: Sequence[Fusion]) -> Fused:
     """Edit the context's model with those of the fusions that its opset allows, in their order."""
     model, opset = context.model, walk.opset(context.model)
     wanted = [fusion for fusion in fusions if fusion.fits(opset)]
@@ -54,21 +52,22 @@ def fuse(context: Context, fusions: Sequence[Fusion], has_cuda: bool) -> Fused:
     if attentions and any(node.op_type in attention.ROOTS for node in walk.nodes(model.graph)):
         before = edit.copy(model)
         simplify_sizes(context)
-        fused = _apply(context, wanted, has_cuda)
+        fused = _apply(context, wanted)
         if any(fusion.kind in fused.counts for fusion in attentions):
             return fused
         model.CopyFrom(before)  # Every change must belong to a kind that can be skipped.
-    return _apply(context, [fusion for fusion in wanted if fusion not in attentions], has_cuda)
+        others = _apply(context, [fusion for fusion in wanted if fusion not in attentions])
+        return replace(others, declined=fused.declined)
+    return _apply(context, wanted)
 
 
-def _apply(context: Context, fusions: list[Fusion], has_cuda: bool) -> Fused:
+def _apply(context: Context, fusions: list[Fusion]) -> Fused:
     fused, view = Fused(), View(context)
     for fusion in fusions:
-        if fusion.needs_cuda and not has_cuda:
-            trial = View(replace(context, model=edit.copy(context.model)))
-            if trial.sweep(fusion.roots, fusion.pattern):
-                fused.left_out[fusion.kind] = "only CUDA can run it, so it cannot be verified here"
-        elif count := view.sweep(fusion.roots, fusion.pattern):
+        count = view.sweep(fusion.roots, fusion.pattern)
+        fused.declined.update({node: (fusion.kind, reason) for node, reason in view.declined.items()})
+        view.declined.clear()
+        if count:
             fused.counts[fusion.kind] = count
             view = View(context)
     if fused.counts:  # Matches that share an input may each have built the same nodes.

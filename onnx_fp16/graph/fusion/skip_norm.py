@@ -13,16 +13,16 @@ ROOTS = ("LayerNormalization", "RMSNormalization", *norms.ROOTS)
 
 
 def skip_layer_norm(view: View, node: NodeProto) -> bool:
-    norm = _norm(view, node)
+    norm = any_norm(view, node)
     return norm is not None and norm.centred and _replace(view, norm)
 
 
 def skip_rms_norm(view: View, node: NodeProto) -> bool:
-    norm = _norm(view, node)
+    norm = any_norm(view, node)
     return norm is not None and not norm.centred and _replace(view, norm)
 
 
-def _norm(view: View, node: NodeProto) -> Norm | None:
+def any_norm(view: View, node: NodeProto) -> Norm | None:
     if node.op_type in norms.ROOTS:
         return norms.spelled_out(view, node)
     source, scale, shift = (walk.input_at(node, at) for at in range(3))
@@ -39,9 +39,13 @@ def _norm(view: View, node: NodeProto) -> Norm | None:
 
 def _replace(view: View, norm: Norm) -> bool:
     total, shape = view.producer(norm.source, "Add"), view.shape(norm.source)
-    if total is None or shape is None or len(shape) not in (2, 3) or norm.sizes != shape[-1:]:
+    if total is None:
+        return False
+    if shape is None or len(shape) not in (2, 3) or norm.sizes != shape[-1:]:
+        view.decline(norm.last, "its input is not known to have two or three axes, with the last alone normalised")
         return False
     if any(view.shape(term) != shape for term in total.input):
+        view.decline(norm.last, "the terms of its sum are not known to have one shape")
         return False
     (branch, skip), bias = total.input, ""
     for one, other in operand_orders(total):
@@ -54,6 +58,5 @@ def _replace(view: View, norm: Norm) -> bool:
     view.replace(norm.last, f"com.microsoft.{op}", [branch, skip, *parameters], epsilon=norm.epsilon)
     del norm.last.output[1:]
     if view.uses[norm.source] > norm.reads:
-        norm.last.output.extend(["", "", norm.source])
-        total.output[0] = view.build.names.fresh("replaced")
+        norm.last.output.extend(["", "", view.release(norm.source)])
     return True

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from onnx_fp16.graph import edit, types, walk
+from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.order import sort_nodes
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
@@ -27,6 +28,8 @@ class View:
         self.context, self.model, self.opset = context, context.model, walk.opset(context.model)
         self.memo: dict[tuple[object, ...], Any] = {}
         """What was built for an earlier match in this scope."""
+        self.declined: dict[str, str] = {}
+        """Why each node that nearly matched was left as it is, by its label."""
         self._producers: dict[str, NodeProto] = {}
         self._readers: dict[str, NodeProto] = {}
         self._graph = self.model.graph
@@ -67,6 +70,14 @@ class View:
     def stored(self) -> dict[str, Stored]:
         found = stored_tensors(self.model).items()
         return {name: stored for name, stored in found if stored.is_fixed and name not in self.context.protected}
+
+    @cached_property
+    def flow(self) -> Flow:
+        """As the model was when this was first asked for."""
+        return Flow(edit.copy(self.model))
+
+    def decline(self, node: NodeProto, reason: str) -> None:
+        self.declined[walk.label(node)] = reason
 
     def shape(self, value: str) -> Dims | None:
         return self.sizes.shapes.get(value)
@@ -129,8 +140,40 @@ class View:
         if domain:
             node.domain = domain
             self.import_domain(domain)
+        return self.finish()
+
+    def finish(self) -> bool:
+        """Add what was built for a match."""
         self._graph.node.extend(self.build.take())
         return True
+
+    def add(self, op: str, inputs: Iterable[str], like: NodeProto, **attributes: Any) -> NodeProto:
+        """Build a fused node with one output, named after a node of the match."""
+        domain, _, op_type = op.rpartition(".")
+        if domain:
+            self.import_domain(domain)
+        names, output = list(inputs), self.build.names.fresh(f"{walk.key(like)}_fused")
+        while not names[-1]:
+            names.pop()
+        name = self.build.names.fresh(f"{walk.label(like)}/{op_type}")
+        node = helper.make_node(op_type, names, [output], name, domain=domain, **attributes)
+        self.build.add(node)
+        return node
+
+    def rename(self, result: str, last: NodeProto) -> bool:
+        """Let the built node that writes `result` write the output of the match's last node."""
+        built = self.build.take()
+        for node in built:
+            if node.output[0] == result:
+                node.output[0] = self.release(last.output[0])
+        self._graph.node.extend(built)
+        return True
+
+    def release(self, value: str) -> str:
+        """Take the name from the node that writes it, so that a fused node can write it."""
+        node = self._producers[value]
+        node.output[list(node.output).index(value)] = self.build.names.fresh("replaced")
+        return value
 
     def import_domain(self, domain: str) -> None:
         if not walk.opset(self.model, domain):

@@ -21,6 +21,7 @@ RULES = (
     counting.phases,
     sums.unstable_operators,
     sums.accumulating_scatters,
+    sums.long_sums,
     sums.running_totals,
     sums.powers_into_sums,
     sums.sums_until_divided,

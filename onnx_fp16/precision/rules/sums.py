@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from onnx_fp16.graph import walk
@@ -28,6 +29,20 @@ def accumulating_scatters(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     return ((step, keep) for step in facts.flow.steps if _accumulates(step))
 
 
+def long_sums(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """Where the target adds a product up in the half type. The weights are still stored in that type."""
+    longest = facts.target.longest_sum
+    return iter(()) if longest is None else sums_longer_than(facts, longest, or_unknown=True)
+
+
+def sums_longer_than(facts: Facts, longest: int, or_unknown: bool) -> Iterator[tuple[Step, Keep]]:
+    for step, terms in facts.terms.items():
+        if or_unknown if terms is None else terms > longest:
+            count = "as many terms as the input has" if terms is None else f"{terms} terms"
+            reason = f"adds up {count}, which {facts.target.label} may do in {facts.half.label}"
+            yield step, Keep("long sum", reason)
+
+
 def running_totals(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     """A value that a loop carries and adds to: a pooled sum, or a counter."""
     flow = facts.flow
@@ -37,13 +52,15 @@ def running_totals(facts: Facts) -> Iterator[tuple[Step, Keep]]:
             continue
         carried = [port.value for port in step.writes if port.info]
         returned = [port.value for port in step.reads if port.info]
-        update = flow.upstream(returned, lambda inner: inner.op in _ADDING)
+        update = set(flow.upstream(returned, lambda inner: inner.op in _ADDING))
         adding = [inner for inner in flow.downstream(carried, lambda inner, _: inner.op in _ADDING) if inner in update]
         if any(inner.op != "Identity" for inner in adding):
             yield from ((kept, keep) for kept in (step, *adding))
 
 
 def powers_into_sums(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    if facts.half.has_wide_range:
+        return iter(())
     flow = facts.flow
     summed = [step.inputs[0] for step in flow.steps if step.op in SUMS]
     path = flow.upstream(summed, lambda step: _is_power(step) or _only_passes(flow, step), _unless_power)
@@ -57,6 +74,8 @@ def powers_into_sums(facts: Facts) -> Iterator[tuple[Step, Keep]]:
 
 
 def sums_until_divided(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    if facts.half.has_wide_range:
+        return iter(())
     flow = facts.flow
     sums = [
         step.key
@@ -69,16 +88,26 @@ def sums_until_divided(facts: Facts) -> Iterator[tuple[Step, Keep]]:
 
 def epsilons(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     flow = facts.flow
+    guards: dict[Step, float] = {}
     for step in flow.steps:
         if step.op not in _GUARDS:
             continue
         constants = [facts.stats[name].peak for name in step.inputs if name in facts.stats]
         constants.append(walk.attribute(step.node, "min", 0.0))  # Where Clip had its bound before opset 11.
         tiny = [size for size in constants if 0 < size < facts.half.smallest_normal]
-        if tiny and (path := _until_division(flow, [step.key])):
-            reason = f"an epsilon of {tiny[0]:.0e} guards a division, root or logarithm; {facts.half.underflow_text}"
-            yield step, Keep("epsilon", reason, exact=True)
-            yield from ((later, Keep("epsilon", reason)) for later in path)
+        if tiny:
+            guards[step] = tiny[0]
+    # All guards of one size are followed together, so that a long chain of them is walked once.
+    by_size: dict[str, list[Step]] = defaultdict(list)
+    for step, size in guards.items():
+        by_size[f"{size:.0e}"].append(step)
+    for size_text, steps in by_size.items():
+        reason = f"an epsilon of {size_text} guards a division, root or logarithm; {facts.half.underflow_text}"
+        path = dict.fromkeys(_until_division(flow, [step.key for step in steps]))
+        for step in steps:
+            if any(reader in path for reader in flow.readers.get(step.key, ())):
+                yield step, Keep("epsilon", reason, exact=True)
+        yield from ((later, Keep("epsilon", reason)) for later in path)
 
 
 def logs_of_probabilities(facts: Facts) -> Iterator[tuple[Step, Keep]]:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from onnx_fp16.report.data import Layer, Report
 from onnx_fp16.report.text import figure_text, printable
 
-PRECISIONS = {"float16": "fp16", "float32": "fp32", "rescaled": "rescaled fp16"}
+PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "rescaled": "rescaled fp16"}
 
 _HALF = (2.0**-14, 65504.0)
 _TICKS = 8
@@ -36,6 +36,8 @@ class Plot:
 
 def ranges(report: Report) -> Plot:
     limits = [("fp16 ends at 65504", _HALF[1], True), ("fp16 loses digits below 6.1e-05", _HALF[0], False)]
+    if report.half_type != "float16":  # It reaches as far as fp32.
+        limits = []
     return _plot(report.layers, [layer.peak for layer in report.layers], limits, at_least=(-6, 6), at_most=(-10, 12))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
@@ -14,8 +14,12 @@ from typing import IO, Any
 import numpy as np
 
 from onnx_fp16.errors import InputError
+from onnx_fp16.report.text import size_text
+from onnx_fp16.runtime.memory import available_bytes
 
 _STREAMED_BYTES = 2**25
+
+CheckShapes = Callable[[dict[str, tuple[int, ...]]], None]
 
 
 def npz_files(folder: Path) -> list[Path]:
@@ -23,9 +27,10 @@ def npz_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() == ".npz")
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
+def read_npz(path: Path, check_shapes: CheckShapes | None = None) -> dict[str, np.ndarray]:
+    """`check_shapes` may refuse the archive by its headers, before a small file has been unpacked into a huge one."""
     try:
-        return _read_whole(path)
+        return _read_whole(path, check_shapes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -46,9 +51,7 @@ class Rows:
     """An array in an archive, read a range of rows at a time."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        version = np.lib.format.read_magic(stream)
-        read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        self.shape, by_column, self._dtype = read(stream)
+        self.shape, by_column, self._dtype = _header(stream)
         if by_column or self._dtype.hasobject:
             raise ValueError("its rows are not stored one after another")
         self.ndim, self._stream, self._start = len(self.shape), stream, stream.tell()
@@ -64,12 +67,36 @@ class Rows:
         return np.frombuffer(data, self._dtype).reshape((stop - start, *self.shape[1:]) if self.shape else ())
 
 
-def _read_whole(path: Path) -> dict[str, np.ndarray]:
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    version = np.lib.format.read_magic(stream)
+    read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    return read(stream)
+
+
+def _shapes(archive: zipfile.ZipFile) -> dict[str, tuple[int, ...]]:
+    """From the headers alone. Each must agree with the size of its data, and all must fit into memory."""
+    shapes = {}
+    for member in (member for member in archive.infolist() if member.filename.endswith(".npy")):
+        name = member.filename.removesuffix(".npy")
+        with archive.open(member) as stream:
+            shapes[name], _, dtype = _header(stream)
+        if not dtype.hasobject and math.prod(shapes[name]) * dtype.itemsize > member.file_size:
+            raise ValueError(f"{name!r} has less data than its shape {list(shapes[name])} needs")
+    if (size := sum(member.file_size for member in archive.infolist())) > available_bytes():
+        raise InputError(f"unpacks to {size_text(size)}, which is more than this machine's free memory.")
+    return shapes
+
+
+def _read_whole(path: Path, check_shapes: CheckShapes | None = None) -> dict[str, np.ndarray]:
     advice = "Save it with numpy.savez(path, input_name=array, ...)"
     try:
         with path.open("rb") as stream:
             if not zipfile.is_zipfile(stream):
                 raise InputError(f"is not an .npz file, or is cut short. {advice}.")
+            with zipfile.ZipFile(stream) as packed:
+                shapes = _shapes(packed)
+            if check_shapes:
+                check_shapes(shapes)
             stream.seek(0)
             with np.load(stream, allow_pickle=False) as archive:
                 arrays = dict(archive)
@@ -77,7 +104,7 @@ def _read_whole(path: Path) -> dict[str, np.ndarray]:
         raise
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}.") from None
-    except (ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, OverflowError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         cause = "holds pickled objects, which are never loaded" if "pickle" in str(error) else f"is damaged: {error}"
         raise InputError(f"{cause}. {advice}.") from None
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):

@@ -27,17 +27,17 @@ LOWEST = float(np.finfo(np.float32).min)
 class Result(NamedTuple):
     model: onnx.ModelProto
     counts: dict
-    left_out: dict
+    declined: dict
     ops: Counter
 
 
-def fused(source, *feeds, level=2, protected=(), has_cuda=False, skip=()):
+def fused(source, *feeds, level=2, protected=(), skip=()):
     """Fuses the model, and asserts that it is valid, has no dead node, and answers each feed as before."""
     with scratch_space() as scratch:
         model = canonicalise(load(source, scratch)).model
         context = Context(model, frozenset(protected), scratch)
         run_passes(context, level)
-        done = fuse(context, [f for f in CUDA.fusions if f.level <= level and f.kind not in skip], has_cuda)
+        done = fuse(context, [f for f in CUDA.fusions if f.level <= level and f.kind not in skip])
         for tensor, _ in all_tensors(model):
             tensors.inline(tensor)
     onnx.checker.check_model(model)
@@ -47,7 +47,7 @@ def fused(source, *feeds, level=2, protected=(), has_cuda=False, skip=()):
         for after, before in zip(run(model, feed), run(source, feed), strict=True):
             assert after.shape == before.shape and np.isfinite(before).all()
             np.testing.assert_allclose(after, before, rtol=1e-4, atol=1e-4)
-    return Result(model, done.counts, done.left_out, Counter(node.op_type for node in nodes(model)))
+    return Result(model, done.counts, done.declined, Counter(node.op_type for node in nodes(model)))
 
 
 def graph(body, inputs="float[B,S,48] x", outputs="float[B,S,48] y", opset=17, **stored):

@@ -65,7 +65,9 @@ def test_doubles_are_left_alone():
 
 @pytest.mark.parametrize("fusion", CUDA.fusions, ids=lambda fusion: fusion.kind)
 def test_cuda_has_an_fp16_kernel_for_each_fusion(fusion):
-    if fusion.revision is None:
+    if fusion.kind == "PackedProjections":  # It adds only standard operators.
+        assert CUDA.half_kernel("Split", 13)
+    elif fusion.revision is None:
         assert CUDA.half_kernel(f"com.microsoft.{fusion.kind}", 1)
     else:
         opsets = [opset for opset in range(1, onnx.defs.onnx_opset_version() + 1) if fusion.fits(opset)]
@@ -80,7 +82,7 @@ from onnx_fp16.targets import CUDA
 from onnx_fp16.storage import reader, scratch
 with scratch.scratch_space() as space:
     model = canonical.canonicalise(reader.load({str(save(graph(LAYER_NORM), tmp_path / "model.onnx"))!r}, space)).model
-    assert fusion.fuse(passes.Context(model, frozenset(), space), [f for f in CUDA.fusions if f.level == 1], False).counts
+    assert fusion.fuse(passes.Context(model, frozenset(), space), [f for f in CUDA.fusions if f.level == 1]).counts
 assert not {{"onnxruntime", "onnxscript", "torch"}} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

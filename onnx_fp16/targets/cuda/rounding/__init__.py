@@ -15,12 +15,14 @@ from onnx_fp16.targets.cuda.rounding import attention, fused, standard
 from onnx_fp16.targets.kernel import Kernel, Store
 
 INNER_ROUNDING: dict[str, Callable[[Kernel], str]] = {
-    "ReduceMean": standard.reduce_mean,
-    "ReduceSumSquare": standard.reduce_sum_square,
-    "ReduceL2": standard.reduce_l2,
-    "ReduceLogSum": standard.reduce_log_sum,
-    "CumSum": standard.cumulative_sum,
-    "Sum": standard.variadic_sum,
+    **standard.REDUCTIONS,
+    "Elu": standard.exponential_unit,
+    "Selu": standard.exponential_unit,
+    "Softplus": standard.softplus,
+    "RotaryEmbedding": fused.rotary,
+    "com.microsoft.RotaryEmbedding": fused.rotary,
+    "com.microsoft.QuickGelu": fused.quick_gelu,
+    "com.microsoft.BiasAdd": fused.bias_add,
     "MatMul": standard.product,
     "Gemm": standard.product,
     "com.microsoft.FusedMatMul": standard.product,
@@ -35,6 +37,11 @@ INNER_ROUNDING: dict[str, Callable[[Kernel], str]] = {
     "com.microsoft.BiasSplitGelu": fused.bias_split_gelu,
 }
 """ONNX's own Attention is not here: its scores are fp32."""
+
+SPELLED_OUT: dict[str, Callable[[Builder, NodeProto], str]] = {
+    "com.microsoft.BiasSplitGelu": partial(fused.split_gelu, store=str),
+    "com.microsoft.BiasAdd": partial(fused.sum_with_bias, store=str),
+}
 
 
 def _stored_by(spell_out: Callable[[Builder, NodeProto, Store], object], build: Builder, node: NodeProto) -> list[str]:

@@ -7,6 +7,7 @@ from onnx import NodeProto, TensorProto
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.edit import Builder
+from onnx_fp16.targets.cuda.rounding.standard import one_plus_decay
 from onnx_fp16.targets.kernel import Kernel, Store
 
 _EPSILON = 1e-12  # These operators' default.
@@ -20,10 +21,50 @@ def bias_gelu(kernel: Kernel) -> str:
 
 
 def bias_split_gelu(kernel: Kernel) -> str:
-    build = kernel.build
-    halves = build("Reshape", biased(build, kernel.node, kernel.round), build.constant([0, 0, 2, -1], np.int64))
+    return split_gelu(kernel.build, kernel.node, kernel.round)
+
+
+def split_gelu(build: Builder, node: NodeProto, store: Store) -> str:
+    halves = build("Reshape", biased(build, node, store), build.constant([0, 0, 2, -1], np.int64))
     left, right = (build("Gather", halves, build.constant(at, np.int64), axis=2) for at in (0, 1))
     return build("Mul", left, build("Gelu", right, domain="com.microsoft"))
+
+
+def bias_add(kernel: Kernel) -> str:
+    return sum_with_bias(kernel.build, kernel.node, kernel.round)
+
+
+def sum_with_bias(build: Builder, node: NodeProto, store: Store) -> str:
+    return build("Add", store(build("Add", *node.input[:2])), node.input[2])
+
+
+def quick_gelu(kernel: Kernel) -> str:
+    """Up to onnxruntime 1.26, the sigmoid of a negative value is 1 less that of its size, both in fp16."""
+    build, value = kernel.build, kernel.node.input[0]
+    scaled = kernel.round(build("Mul", value, build.constant(walk.attribute(kernel.node, "alpha", 1.702))))
+    upper = kernel.round(build("Reciprocal", one_plus_decay(kernel, scaled)))
+    is_negative = build("Less", scaled, build.constant(0))
+    return build("Mul", value, build("Where", is_negative, build("Sub", build.constant(1), upper), upper))
+
+
+def rotary(kernel: Kernel) -> str:
+    """Both products are rounded before they are added. The operator gives each alone if the other table is zero."""
+    build, node = kernel.build, kernel.node
+    cos_at = 2 if node.domain == "com.microsoft" else 1
+
+    def with_zeros(*positions: int) -> str:
+        copy = NodeProto()
+        copy.CopyFrom(node)
+        copy.name, copy.output[0] = build.names.fresh("rotary"), build.names.fresh("rotary")
+        for at in positions:
+            copy.input[at] = build("Mul", node.input[at], build.constant(0))
+        build.add(copy)
+        return copy.output[0]
+
+    total = build("Add", kernel.round(with_zeros(cos_at)), kernel.round(with_zeros(cos_at + 1)))
+    if walk.attribute(node, "rotary_embedding_dim"):  # The channels that are not turned came through twice.
+        return build("Sub", total, with_zeros(cos_at, cos_at + 1))
+    return total
 
 
 def skip_norm(kernel: Kernel) -> str:

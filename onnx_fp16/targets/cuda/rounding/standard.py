@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from onnx import TensorProto, helper
 
 from onnx_fp16.errors import RunError
@@ -26,8 +28,42 @@ def reduce_sum_square(kernel: Kernel) -> str:
     return kernel.plain()
 
 
-def reduce_l2(kernel: Kernel) -> str:
-    return kernel.build("Sqrt", kernel.round(reduce_sum_square(kernel)))
+def reduce_log_sum_exp(kernel: Kernel) -> str:
+    """The differences from the maximum, their exponentials and the sum of those are stored in fp16."""
+    build, node = kernel.build, kernel.node
+
+    def reduced(op: str, value: str, keepdims: int) -> str:
+        settings = {each.name: walk.attribute(node, each.name) for each in node.attribute if each.name != "keepdims"}
+        return build(op, value, *node.input[1:], keepdims=keepdims, **settings)
+
+    keepdims = walk.attribute(node, "keepdims", 1)
+    differences = kernel.round(build("Sub", node.input[0], reduced("ReduceMax", node.input[0], 1)))
+    total = kernel.round(reduced("ReduceL1", kernel.round(build("Exp", differences)), keepdims))
+    return build("Add", kernel.round(build("Log", total)), reduced("ReduceMax", node.input[0], keepdims))
+
+
+def exponential_unit(kernel: Kernel) -> str:
+    """Elu and Selu round the exponential before they take 1 off it, which is most of it near zero."""
+    build, node = kernel.build, kernel.node
+    alpha, gamma = (1.0, 1.0) if node.op_type == "Elu" else (1.67326319, 1.05070102)
+    negative_part = build("Neg", build("Relu", build("Neg", node.input[0])))
+    fall = build("Sub", kernel.round(build("Exp", negative_part)), build.constant(1))
+    scaled = kernel.round(build("Mul", fall, build.constant(walk.attribute(node, "alpha", alpha))))
+    return build(
+        "Mul", build("Add", build("Relu", node.input[0]), scaled), build.constant(walk.attribute(node, "gamma", gamma))
+    )
+
+
+def softplus(kernel: Kernel) -> str:
+    """Up to onnxruntime 1.26, 1 + exp(-|x|) is held in fp16."""
+    build, value = kernel.build, kernel.node.input[0]
+    return build("Add", build("Relu", value), kernel.round(build("Log", one_plus_decay(kernel, value))))
+
+
+def one_plus_decay(kernel: Kernel, value: str) -> str:
+    build = kernel.build
+    decay = kernel.round(build("Exp", build("Neg", build("Abs", value))))
+    return kernel.round(build("Add", decay, build.constant(1)))
 
 
 def reduce_log_sum(kernel: Kernel) -> str:
@@ -78,3 +114,14 @@ def product(kernel: Kernel) -> str:
         edit.set_attribute(kernel.node, "alpha", walk.attribute(kernel.node, "alpha") * error)
         return kernel.plain()
     return kernel.build("Mul", kernel.plain(), kernel.build.constant(error))
+
+
+REDUCTIONS: dict[str, Callable[[Kernel], str]] = {
+    "ReduceMean": reduce_mean,
+    "ReduceSumSquare": reduce_sum_square,
+    "ReduceLogSumExp": reduce_log_sum_exp,
+    "ReduceLogSum": reduce_log_sum,
+    "CumSum": cumulative_sum,
+    "Sum": variadic_sum,
+}
+"""The other targets promise no more precision in these than CUDA has."""

@@ -1,0 +1,86 @@
+"""Builds a TensorRT engine from a file, for the range of shapes that the samples have."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.storage.scratch import Scratch
+
+_BUILDER = Path(__file__).with_name("engine_builder.py")
+_BUILD_SECONDS = 3600
+_MOST_SIZES = 16  # A longer tensor of integers is data, and not a shape.
+
+Bounds = list[list[int]]
+"""The least, the typical and the greatest."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What TensorRT calls an optimisation profile."""
+
+    shapes: dict[str, Bounds]
+    values: dict[str, Bounds]
+    """For small integer inputs, which the model may use as sizes."""
+
+
+def profiles_of(feeds: Iterable[Feed]) -> list[Profile]:
+    """One that spans all the feeds, and then one of the first feed alone.
+
+    The second is for axes that depend on each other, whose least sizes taken one by one may not fit together.
+    """
+    seen = []
+    for feed in feeds:
+        arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
+        small = {name for name, value in arrays.items() if value.dtype.kind in "iub" and value.size <= _MOST_SIZES}
+        shapes = {name: list(value.shape) for name, value in arrays.items()}
+        seen.append((shapes, {name: arrays[name].astype(np.int64).ravel().tolist() for name in small}))
+    spanning, first = (Profile(*map(_bounds, zip(*some, strict=True))) for some in (seen, seen[:1]))
+    return [spanning] if spanning == first else [spanning, first]
+
+
+def _bounds(by_feed: Sequence[dict[str, list[int]]]) -> dict[str, Bounds]:
+    """The typical figures all come from one feed of middling size, so that they fit together."""
+    typical = sorted(by_feed, key=lambda found: sum(map(sum, found.values())))[len(by_feed) // 2]
+    bounds = {}
+    for name, own in typical.items():
+        table = np.array([found[name] for found in by_feed if name in found and len(found[name]) == len(own)], np.int64)
+        bounds[name] = [table.min(axis=0).tolist(), own, table.max(axis=0).tolist()]
+    return bounds
+
+
+def builder_version() -> str | None:
+    """Of TensorRT for RTX. None if the `tensorrt` extra is not installed."""
+    names = importlib.metadata.packages_distributions()
+    if "tensorrt_rtx_bindings" not in names or "tensorrt_rtx_libs" not in names:
+        return None
+    return importlib.metadata.version(names["tensorrt_rtx_bindings"][0])
+
+
+def build(model: Path, profiles: Sequence[Profile], scratch: Scratch) -> Profile | str:
+    """The first profile with which an engine is built, or else why none is."""
+    request, result = scratch.folder / "profiles.json", scratch.folder / "engine.json"
+    by_input = [
+        {name: {"shapes": shapes, "values": profile.values.get(name)} for name, shapes in profile.shapes.items()}
+        for profile in profiles
+    ]
+    request.write_text(json.dumps(by_input))
+    result.unlink(missing_ok=True)
+    command: list[str | Path] = [sys.executable, "-P", _BUILDER, model, request, result]
+    try:
+        ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_BUILD_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"it had not finished after {_BUILD_SECONDS} seconds"
+    if not result.exists():
+        last_words = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return f"it ended with status {ended.returncode}: {last_words}"
+    found = json.loads(result.read_bytes())
+    return profiles[found["profile"]] if "profile" in found else " ".join(found["error"].split()).rstrip(".")

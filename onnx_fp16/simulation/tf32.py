@@ -1,0 +1,47 @@
+"""Gives fp32 products the 10 bits that NVIDIA's GPUs give them by default.
+
+From Ampere on, the factors of an fp32 MatMul or Conv are rounded to TF32, which has fp32's range and fp16's digits.
+"""
+
+from __future__ import annotations
+
+from onnx import ModelProto, NodeProto
+
+from onnx_fp16.graph import edit, walk
+from onnx_fp16.graph.flow import Flow, Step
+from onnx_fp16.graph.operators import PRODUCTS, ops
+from onnx_fp16.graph.types import FLOAT
+
+_FACTORS = {
+    **dict.fromkeys(PRODUCTS | ops("Einsum ms.FusedConv ms.FusedGemm ms.Attention"), 2),
+    **dict.fromkeys(ops("LSTM GRU RNN Attention ms.MultiHeadAttention"), 3),
+}
+"""For each operator that uses TF32, how many of its first inputs are factors."""
+
+_SPLITTER = 2.0**13 + 1  # fp32 has 13 more bits than TF32.
+_LARGEST = 1e30  # Beyond this, a value times the splitter would overflow.
+
+
+def fp32_products(flow: Flow) -> list[Step]:
+    return [step for step in flow.steps if step.op in _FACTORS and flow.types.get(step.key) == FLOAT]
+
+
+def round_factors(model: ModelProto, keys: frozenset[str]) -> None:
+    """Round the factors of the nodes with these first outputs."""
+    build = edit.Builder(model)
+    for graph in reversed(list(walk.graphs(model.graph))):
+        nodes: list[NodeProto] = []
+        for node in graph.node:
+            if walk.key(node) in keys:
+                for at, name in enumerate(node.input[: _FACTORS[walk.op(node)]]):
+                    node.input[at] = name and _rounded(build, name)
+            nodes += [*build.take(), node]
+        edit.set_nodes(graph, nodes)
+
+
+def _rounded(build: edit.Builder, value: str) -> str:
+    """Veltkamp's splitting: with c = x * (2**13 + 1), the value c - (c - x) is x without its last 13 bits."""
+    ordinary = build("Less", build("Abs", value), build.constant(_LARGEST))
+    spread = build("Mul", value, build.constant(_SPLITTER))
+    rounded = build("Sub", spread, build("Sub", spread, value))
+    return build("Where", ordinary, rounded, value) if build.opset >= 9 else rounded
