@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from io import StringIO
 
@@ -22,11 +25,36 @@ def is_installed(*modules: str) -> bool:
     return all(find_spec(module) is not None for module in modules)
 
 
-def require(purpose: str, *modules: str) -> None:
+def require(purpose: str, *modules: str, extra: str = "export") -> None:
     """Raise an error with the install command, unless all `modules` can be imported."""
     missing = [module for module in modules if not is_installed(module)]
     if missing:
-        raise InputError(f"{purpose} needs the export extra ({', '.join(missing)} not found). {INSTALL}")
+        install = INSTALL.replace("export", extra)
+        raise InputError(f"{purpose} needs the {extra} extra ({', '.join(missing)} not found). {install}")
+    if "transformers" in modules:
+        import_torchvision()
+
+
+@cache
+def import_torchvision() -> None:
+    """Import torchvision even if it was built for another torch, as PyPI's is beside a torch for the CPU.
+
+    Its compiled operators then fail to load, and its import stops where it describes two of them. timm and all of
+    transformers' models import it, though none that we export calls those operators. Declaring them is enough.
+    """
+    if not is_installed("torch", "torchvision"):
+        return
+    import torch
+
+    with explained("torchvision, which timm and transformers use, could not be imported"), quietly():
+        try:
+            import_module("torchvision")
+        except RuntimeError:
+            for name in [name for name in sys.modules if name.startswith("torchvision.")]:
+                del sys.modules[name]
+            for operator in ("nms", "qnms"):
+                torch.library.define(f"torchvision::{operator}", "(Tensor dets, Tensor scores, float iou) -> Tensor")
+            import_module("torchvision")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ import transformers
 from torch.nn.utils import parametrize
 
 from onnx_fp16.errors import InputError
+from onnx_fp16.export.experts import export_all_experts
 from onnx_fp16.export.tracing import Computation
 from onnx_fp16.libraries import explained, quietly
 from onnx_fp16.runtime.feeds import Feed
@@ -71,6 +73,7 @@ class Checkpoint:
         for module in list(model.modules()):
             for name in list(getattr(module, "parametrizations", ())):
                 parametrize.remove_parametrizations(module, name)
+        export_all_experts(model)
         return model.eval()
 
     def try_out(self, computation: Computation, feed: Feed) -> Feed:
@@ -85,15 +88,39 @@ class Checkpoint:
         return outputs
 
     def batches(self, model: Any, *, generates: bool = False) -> list[Feed]:
-        """The built-in samples, with only the inputs that `model` takes."""
+        """The built-in samples for the model's main input."""
+        return self._picked(model, builtin_batches(self.preprocessor, [self._main_input(model)], generates=generates))
+
+    def ever_fuller_batches(self, model: Any) -> Iterator[list[Feed]]:
+        """The built-in samples for the main input, then for every kind that the model takes, then with all else."""
+        mains = [self._main_input(model)]
+        yield self.batches(model)
+        mains += [name for name in MAIN_INPUTS if takes(model, name) and name not in mains]
+        batches = builtin_batches(self.preprocessor, sorted(mains, key=lambda name: name != "input_ids"))
+        if len(mains) > 1:
+            yield self._picked(model, batches)
+        yield [{name: values for name, values in batch.items() if takes(model, name)} for batch in batches]
+
+    def _main_input(self, model: Any) -> str:
         main = model.main_input_name
-        if main not in MAIN_INPUTS:
+        if main in MAIN_INPUTS and takes(model, main):
+            return main
+        # A model that states no main input of its own inherits that of text models.
+        found = next((name for name in MAIN_INPUTS if takes(model, name)), main)
+        if found not in MAIN_INPUTS:
             raise InputError(f"{self.folder.name} takes {main}; only text, image and audio models export.")
-        batches = builtin_batches(self.preprocessor, main, generates=generates)
-        names = [name for name in _INPUTS.get(main, (main,)) if name in batches[0]]
+        return found
+
+    def _picked(self, model: Any, batches: list[Feed]) -> list[Feed]:
+        """Only the inputs that optimum and transformers.js would feed to such a model."""
+        mains = [name for name in batches[0] if name in MAIN_INPUTS]
+        names = [name for main in mains for name in _INPUTS.get(main, (main,)) if name in batches[0]]
+        unwanted = set()
         if not takes(model, "token_type_ids") or getattr(model.config, "type_vocab_size", 0) < 2:
-            names = [name for name in names if name != "token_type_ids"]
-        return [{name: batch[name] for name in names} for batch in batches]
+            unwanted.add("token_type_ids")
+        if len(mains) > 1 and not self.preprocessor.masks_text:  # SigLIP is trained to read its padding.
+            unwanted.add("attention_mask")
+        return [{name: batch[name] for name in names if name not in unwanted} for batch in batches]
 
 
 def takes(model: Any, argument: str) -> bool:

@@ -48,6 +48,8 @@ def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], 
             shutil.copyfile(folder.path / file, staging / file)
         except OSError as error:
             raise InputError(f"{folder.path / file} could not be copied: {error.strerror}.") from error
+    if folder.is_pipeline:
+        _finish_pipeline(folder, staging)
     if _needs_sentence_copy(folder, graphs):
         copy_model(staging / _MAIN_GRAPH, staging / _SENTENCE_GRAPH)
     if config.half_type == "float16" and (settings := folder.read_json("config.json")):  # Browsers have no bfloat16.
@@ -59,6 +61,15 @@ def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], 
             "use_external_data_format": external or False,
         }
         (staging / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _finish_pipeline(folder: ModelFolder, staging: Path) -> None:
+    """optimum keeps each half of the VAE in a folder of its own. No safety checker was exported."""
+    for half in ("vae_decoder", "vae_encoder"):
+        if (staging / half).is_dir() and (staging / "vae" / "config.json").is_file():
+            shutil.copyfile(staging / "vae" / "config.json", staging / half / "config.json")
+    index = folder.read_json("model_index.json") | {name: [None, None] for name in folder.unused_components}
+    (staging / "model_index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
 def warn_of_leftovers(out: Path, folder: ModelFolder, graphs: Sequence[str]) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from pathlib import Path
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.export.check import check_export
 from onnx_fp16.export.checkpoint import Checkpoint
+from onnx_fp16.export.saving import errors_against_torch, save_graph
 from onnx_fp16.export.tasks import choose_task
 from onnx_fp16.progress import advance
 from onnx_fp16.samples.for_folder import FolderSamples, default_samples
@@ -28,13 +27,8 @@ def export_pretrained(
     advance(f"export for {task.name}")
     exported = {target / f"{stem}.onnx": g for stem, g in task.export(checkpoint, task.auto_class).items()}
     for path, graph in exported.items():
-        graph.save(path, config.opset)
+        save_graph(graph, path, config.opset)
     if not config.verify:
         return dict.fromkeys(exported), FolderSamples()
-    files = [GraphFile(path) for path in exported]
-    samples = default_samples(files, preprocessor)
-    errors: dict[Path, float | None] = {}
-    for file in files:
-        with closing(file):
-            errors[file.path] = check_export(file, exported[file.path].reference, samples.feeds[file.path])
-    return errors, samples
+    samples = default_samples([GraphFile(path) for path in exported], preprocessor)
+    return errors_against_torch(exported, samples), samples

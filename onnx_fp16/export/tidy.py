@@ -51,26 +51,28 @@ def _store_weights_transposed(graph: ir.Graph) -> None:
     for weight in list(graph.initializers.values()):
         readers = weight.consumers()
         stored = weight.const_value
-        if stored is None or len(stored.shape) != 2 or weight.is_graph_output() or not readers:
+        if stored is None or len(stored.shape) < 2 or weight.is_graph_output() or not readers:
             continue
-        if not all(_swaps_axes(node) and node.graph is graph for node in readers):
+        if not all(_swaps_last_axes(node, len(stored.shape)) and node.graph is graph for node in readers):
             continue
-        weight.shape = ir.Shape(stored.shape.numpy()[::-1])
+        *stack, rows, columns = stored.shape.numpy()
+        weight.shape = ir.Shape([*stack, columns, rows])
         weight.const_value = _transposed(stored, weight.shape)
         for node in readers:
             node.outputs[0].replace_all_uses_with(weight)
             graph.remove(node, safe=True)
 
 
-def _swaps_axes(node: ir.Node) -> bool:
-    is_swap = node.op_type == "Transpose" and list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
+def _swaps_last_axes(node: ir.Node, rank: int) -> bool:
+    order = list(node.attributes.get_ints("perm", list(reversed(range(rank)))))
+    is_swap = node.op_type == "Transpose" and order == [*range(rank - 2), rank - 1, rank - 2]
     return is_swap and not node.outputs[0].is_graph_output()
 
 
 def _transposed(tensor: ir.TensorProtocol, shape: ir.Shape) -> ir.LazyTensor:
     """Computed when it is written, so that the model is never in memory twice."""
     return ir.LazyTensor(
-        lambda: ir.Tensor(np.ascontiguousarray(tensor.numpy().T)), tensor.dtype, shape, name=tensor.name
+        lambda: ir.Tensor(np.ascontiguousarray(tensor.numpy().swapaxes(-1, -2))), tensor.dtype, shape, name=tensor.name
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +50,10 @@ class Exported:
 
     model: ir.Model
     reference: Callable[[Feed], Feed]
+    other_feeds: Sequence[Feed] = ()
+    """Of sizes that the samples may not have, and that the graph claims to take."""
+    fallback: Callable[[], Exported] | None = None
+    """Makes a graph with fewer dynamic axes, if this one is wrong on `other_feeds`."""
 
     def save(self, path: Path, opset: int | None) -> None:
         """A higher `opset` than the export's own is left to the conversion, which raises any file."""

@@ -40,7 +40,7 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
     folder.read_json("config.json")  # Rewritten last, so find a fault in it first.
     if folder.has_checkpoint:
         root = scratch
-        errors, samples = _export(preprocessor, config, scratch)
+        errors, samples = _export(preprocessor, config, given, scratch)
     else:
         root = folder.path
         errors, samples = dict.fromkeys(folder.graphs()), FolderSamples()
@@ -48,7 +48,7 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
             warn(f"{folder.name} is already exported, so the task {config.task!r} has no effect.")
     graphs = [GraphFile(path) for path in errors]
     _check_kept_outputs(config, graphs)
-    if config.verify and given:
+    if config.verify and given and not folder.is_pipeline:
         samples = given_samples(given, graphs, preprocessor)
     elif config.verify and not folder.has_checkpoint:
         samples = default_samples(graphs, preprocessor)
@@ -77,12 +77,17 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
 
 
 def _export(
-    preprocessor: Preprocessor, config: OptimizationConfig, scratch: Path
+    preprocessor: Preprocessor, config: OptimizationConfig, given: Sequence[Any] | None, scratch: Path
 ) -> tuple[dict[Path, float | None], FolderSamples]:
     require(f"Exporting {preprocessor.folder.name}", *EXPORTING, "transformers")
-    from onnx_fp16.export.pretrained import export_pretrained
-
     try:
+        if preprocessor.folder.is_pipeline:
+            require(f"Exporting {preprocessor.folder.name}", "diffusers", extra="diffusers")
+            from onnx_fp16.export.diffusion.graphs import export_pipeline
+
+            return export_pipeline(preprocessor.folder, config, given, scratch)
+        from onnx_fp16.export.pretrained import export_pretrained
+
         return export_pretrained(preprocessor, config, scratch)
     except VerificationError as error:
         assert isinstance(error.report, Report)

@@ -13,6 +13,7 @@ from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, VerificationError, collect_warnings
 from onnx_fp16.export import layout
 from onnx_fp16.export.work_list import Job, work_list
+from onnx_fp16.pipeline.picture import compare_pictures
 from onnx_fp16.pipeline.plans import Plans
 from onnx_fp16.pipeline.provenance import digests_of_files
 from onnx_fp16.pipeline.stages import Converted, compare_graphs, convert_graph
@@ -43,13 +44,15 @@ def optimize_folder(source: str, out: Path, plans: Plans, samples: Any, force: b
         export.warnings += warnings
         converted = {job.name: _convert(job, staging, plans) for job in export.jobs}
         result = export.folder_report({name: each.report for name, each in converted.items()})
+        result = export.with_picture(result, {name: staging / name for name in converted}, config)
         if result.verdict != "failed" or config.keep_failed:
             layout.write_companions(folder, staging, list(converted), config)
             targets = _checked_targets(staging, out, folder, files_read)
             plans.check_target(files_read, targets)
             plans.save({name: each.plan for name, each in converted.items()})
             publish(staging, out)
-            result = FolderReport({n: replace(report, output=str(out / n)) for n, report in result.graphs.items()})
+            written = {name: replace(report, output=str(out / name)) for name, report in result.graphs.items()}
+            result = replace(result, graphs=written)
     return _unless_failed(result)
 
 
@@ -63,9 +66,9 @@ def verify_folder(reference: Any, candidate: Any, config: OptimizationConfig, sa
     with _exported(os.fspath(reference), config, samples) as export:
         paths = {job.name: _counterpart(job, converted) for job in export.jobs}
         reports = {job.name: _compare(job, paths[job.name]) for job in export.jobs}
-        result = export.folder_report(reports)
+        result = export.with_picture(export.folder_report(reports), paths, config)
     by_path = {paths[name].relative_to(converted.path).as_posix(): report for name, report in result.graphs.items()}
-    return _unless_failed(FolderReport(by_path))
+    return _unless_failed(replace(result, graphs=by_path))
 
 
 @dataclass
@@ -74,6 +77,7 @@ class _Export:
 
     folder: ModelFolder
     jobs: list[Job]
+    given: Sequence[Any] | None
     sample_files: list[Path]
     warnings: list[str]
     seconds: dict[str, float]
@@ -94,6 +98,13 @@ class _Export:
                 seconds=({} if reports else self.seconds) | report.seconds,  # Shared stages are counted once.
             )
         return FolderReport(reports)
+
+    def with_picture(
+        self, result: FolderReport, graphs: Mapping[str, Path], config: OptimizationConfig
+    ) -> FolderReport:
+        if not self.folder.is_pipeline or result.verdict != "passed":
+            return result
+        return replace(result, picture=compare_pictures(self.folder, graphs, config, self.given))
 
     def _digests(self) -> dict[str, dict[str, str]]:
         """Of the user's own files, in place of the export and the feeds that were made from them."""
@@ -116,7 +127,7 @@ def _exported(source: str, config: OptimizationConfig, samples: Any) -> Iterator
             with stopwatch("export"):
                 jobs = work_list(folder, config, given, scratch.folder)
             check_unchanged(weights)
-        yield _Export(folder, jobs, named_paths(samples), warnings, stopwatch.seconds)
+        yield _Export(folder, jobs, given, named_paths(samples), warnings, stopwatch.seconds)
 
 
 def _verify_alone(source: str, config: OptimizationConfig, samples: Any) -> FolderReport:

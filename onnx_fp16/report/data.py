@@ -177,26 +177,56 @@ class Report:
         return dump(self.to_dict())
 
 
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    """What a diffusers pipeline drew with its converted graphs, against what it drew with torch."""
+
+    prompt: str
+    steps: int
+    psnr: float
+    least_psnr: float
+    fp32_png: str = field(repr=False)
+    """In base64, as is `fp16_png`. They are in the HTML report alone."""
+    fp16_png: str = field(repr=False)
+
+    @property
+    def passed(self) -> bool:
+        return self.psnr >= self.least_psnr
+
+    @property
+    def finding(self) -> str:
+        found = "is not finite" if self.psnr == -math.inf else f"has a PSNR of {self.psnr:.1f} dB against torch's"
+        advice = "" if self.passed else " A smaller --tolerance keeps more of each graph in fp32."
+        return f"After {self.steps} steps the picture {found}, and {self.least_psnr:g} dB are needed.{advice}"
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: value for name, value in asdict(self).items() if not name.endswith("_png")}
+        return strict(figures | {"passed": self.passed})
+
+
 @dataclass(frozen=True)
 class FolderReport:
     """The result for a folder: one report for each graph, by its path in the folder."""
 
     graphs: dict[str, Report]
+    picture: Picture | None = None
 
     @property
     def verdict(self) -> str:
         verdicts = {report.verdict for report in self.graphs.values()}
-        if "failed" in verdicts:
+        if "failed" in verdicts or (self.picture and not self.picture.passed):
             return "failed"
         return "passed" if verdicts == {"passed"} else "unverified"
 
     @property
     def failures(self) -> list[str]:
-        return [f"{name}: {line}" for name, report in self.graphs.items() for line in report.failures]
+        lines = [f"{name}: {line}" for name, report in self.graphs.items() for line in report.failures]
+        return [*lines, self.picture.finding] if self.picture and not self.picture.passed else lines
 
     def to_dict(self) -> dict[str, Any]:
         graphs = {name: report.to_dict() for name, report in self.graphs.items()}
-        return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, "graphs": graphs}
+        picture = {"picture": self.picture.to_dict()} if self.picture else {}
+        return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, "graphs": graphs, **picture}
 
     def to_json(self) -> str:
         return dump(self.to_dict())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from onnx_fp16.report.data import FolderReport, Report, by_graph
+from onnx_fp16.report.data import FolderReport, Picture, Report, by_graph
 from onnx_fp16.report.text import figure_text, headline, printable
 
 _WHOLE_GRAPH = "(the graph)"
@@ -14,6 +14,8 @@ _WHOLE_GRAPH = "(the graph)"
 def render(report: Report | FolderReport) -> str:
     root = Element("testsuites", name="onnx-fp16")
     root.extend(_suite(printable(name), each) for name, each in by_graph(report).items())
+    if isinstance(report, FolderReport) and report.picture:
+        root.append(_picture_suite(report.picture))
     _count(root)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
@@ -36,6 +38,16 @@ def _suite(graph: str, report: Report) -> Element:
     elif not report.outputs:
         case = SubElement(suite, "testcase", classname=graph, name=_WHOLE_GRAPH)
         SubElement(case, "skipped", message=headline(report))
+    _count(suite)
+    return suite
+
+
+def _picture_suite(picture: Picture) -> Element:
+    suite = Element("testsuite", name="pipeline")
+    case = SubElement(suite, "testcase", classname="pipeline", name="picture")
+    if not picture.passed:
+        SubElement(case, "failure", message=picture.finding)
+    SubElement(case, "system-out").text = picture.finding
     _count(suite)
     return suite
 

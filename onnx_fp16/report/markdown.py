@@ -21,6 +21,8 @@ def render(report: Report | FolderReport) -> str:
         f"## {half} conversion: {report.verdict}",
         _table(["Graph", "Verdict", "Worst error", f"Weights in {half}", f"Matrix work in {half}", "Size"], overview),
     ]
+    if isinstance(report, FolderReport) and report.picture:
+        blocks.append(report.picture.finding)
     for name, each in graphs.items():
         blocks += [f"### {_escaped(name)}", f"{_escaped(text.headline(each))}."]
         if each.outputs:

@@ -90,7 +90,8 @@ def stepwise_text(run: Stepwise) -> str:
 
 def summary(report: Report | FolderReport) -> str:
     if isinstance(report, FolderReport):
-        return "\n\n".join(f"{printable(name)}\n{summary(graph)}" for name, graph in report.graphs.items())
+        picture = [f"{report.verdict.upper()} as a pipeline. {report.picture.finding}"] if report.picture else []
+        return "\n\n".join([*picture, *(f"{printable(name)}\n{summary(each)}" for name, each in report.graphs.items())])
     lines = [headline(report), *report.failures, f"Next: {next_step(report)}", ""]
     for label, texts in _rows(report):
         lines += [f"{label if not at else '':<{_LABEL}}{text}" for at, text in enumerate(texts)]

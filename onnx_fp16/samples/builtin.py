@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,17 +57,39 @@ _PAIRS: list[Text] = [
 _SPEECH = Path(__file__).with_name("speech.ogg")  # Three sentences, spoken by eSpeak NG.
 
 
-def builtin_batches(preprocessor: Preprocessor, main_input: str, *, generates: bool = False) -> list[Feed]:
-    """Batches of several sizes and lengths, padded where the model can be given padding."""
+def builtin_batches(
+    preprocessor: Preprocessor, main_inputs: Sequence[str], *, generates: bool = False, reads_text: bool = False
+) -> list[Feed]:
+    """Batches of several sizes and lengths, padded where the model can be given padding.
+
+    A model that `reads_text` turns a picture into words, and gets a picture of writing too.
+    """
+    return joined([_batches_of(preprocessor, main, generates, reads_text) for main in main_inputs])
+
+
+def joined(by_kind: Sequence[Sequence[Feed]]) -> list[Feed]:
+    """Batches for a model that takes several kinds of input, with as many rows of each kind as the last one has."""
+    batches = []
+    for at in range(max(map(len, by_kind))):
+        parts = [kind[at % len(kind)] for kind in by_kind]
+        rows = range(len(next(iter(parts[-1].values()))))
+        others = {name: values.take(rows, axis=0, mode="wrap") for part in parts[:-1] for name, values in part.items()}
+        batches.append(others | {name: values for name, values in parts[-1].items() if name not in others})
+    return batches
+
+
+def _batches_of(preprocessor: Preprocessor, main_input: str, generates: bool, reads_text: bool) -> list[Feed]:
     modality = MAIN_INPUTS[main_input]
     if not preprocessor.has_files(modality):
-        return stand_in_batches(main_input, preprocessor.folder.config, generates=generates)
+        return stand_in_batches(main_input, preprocessor.model_config, generates=generates)
     if modality == "text":
         if generates:
             return [preprocessor.texts(batch, padding_side="left") for batch in _TEXT_BATCHES]
         return [preprocessor.texts(batch) for batch in (*_TEXT_BATCHES, _PAIRS)]
     if modality == "image":
         wide, tall = photographs()
+        if reads_text:
+            wide = [rendered_line("TOTAL DUE 42.50"), rendered_line("The harbour froze twice"), wide[0]]
         return [preprocessor.images(wide), preprocessor.images([tall])]
     rate = preprocessor.sampling_rate
     speech = read_audio(_SPEECH, rate)
@@ -82,3 +105,14 @@ def photographs() -> tuple[list[Image], Image]:
 
     temple, flower = (Image.fromarray(pixels) for pixels in load_sample_images().images)
     return [temple, flower, temple.crop((0, 100, 330, 320)).resize(temple.size)], flower.crop((180, 0, 480, 420))
+
+
+def rendered_line(text: str) -> Image:
+    """Black letters on white, cropped as a line of a scanned page is."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    font, margin = ImageFont.load_default(40), 10
+    _, _, right, bottom = font.getbbox(text)
+    line = Image.new("RGB", (int(right) + 2 * margin, int(bottom) + 2 * margin), "white")
+    ImageDraw.Draw(line).text((margin, margin), text, fill="black", font=font)
+    return line

@@ -18,10 +18,14 @@ from onnx_fp16.samples.scenario import PAST, positions
 from onnx_fp16.storage.folder import ModelFolder
 
 
-def main_input(graphs: Sequence[GraphFile]) -> str | None:
-    """The input that the model's preprocessor fills, if it has one."""
-    names = {name for graph in graphs for name in graph.inputs}
-    return next((name for name in MAIN_INPUTS if name in names), None)
+def main_inputs(graphs: Sequence[GraphFile]) -> list[str]:
+    """The inputs that the model's preprocessors fill, with text first. A decoder's tokens count only if it is alone."""
+    encoders = [graph for graph in graphs if not decoders.is_decoder(graph)]
+    for some in (encoders, graphs):
+        found = [[name for name in MAIN_INPUTS if name in graph.inputs] for graph in some]
+        if any(found):
+            return sorted(dict.fromkeys(name for names in found for name in names), key=lambda n: n != "input_ids")
+    return []
 
 
 def continues_text(graphs: Sequence[GraphFile]) -> bool:
@@ -104,10 +108,10 @@ def _decode(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -> de
         return decoders.continue_prompt(decoder, batch) if is_prompt else None
     encoders = (g for g in graphs if not decoders.is_decoder(g) and "last_hidden_state" in g.outputs)
     encoder = next((graph for graph in encoders if graph.takes(batch)), None)
-    return decoders.answer(encoder, decoder, batch, _start_token(folder)) if encoder else None
+    return decoders.answer(encoder, decoder, batch, start_token(folder)) if encoder else None
 
 
-def _start_token(folder: ModelFolder) -> int:
-    configs = (folder.read_json("generation_config.json"), folder.config)
+def start_token(folder: ModelFolder) -> int:
+    configs = (folder.read_json("generation_config.json"), folder.config, folder.config.get("decoder") or {})
     stated = (config.get(key) for key in ("decoder_start_token_id", "bos_token_id") for config in configs)
     return next((token for token in stated if isinstance(token, int)), 0)

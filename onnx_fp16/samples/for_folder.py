@@ -11,8 +11,9 @@ from onnx_fp16.errors import InputError, warn
 from onnx_fp16.libraries import INSTALL, is_installed
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples import dealing
-from onnx_fp16.samples.builtin import MAIN_INPUTS, builtin_batches
-from onnx_fp16.samples.file_batches import file_batches
+from onnx_fp16.samples.builtin import MAIN_INPUTS, builtin_batches, joined
+from onnx_fp16.samples.decoders import reads_encoder
+from onnx_fp16.samples.file_batches import SUFFIXES, file_batches
 from onnx_fp16.samples.given import as_feed
 from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.samples.preprocessing import Preprocessor
@@ -36,29 +37,47 @@ def given_samples(items: Sequence[Any], graphs: Sequence[GraphFile], preprocesso
         raise InputError(f"A sample must be a path or a dict of inputs, not {type(strange[0]).__name__}.")
     batches = [as_feed(item) for item in items if isinstance(item, Mapping)]
     if paths := [item for item in items if isinstance(item, Path)]:
-        main = dealing.main_input(graphs)
-        if main is None or not preprocessor.has_files(MAIN_INPUTS[main]):
-            raise InputError(f"{folder.name} has no tokenizer or preprocessor for {paths[0]}. Give .npz feeds.")
-        generates = dealing.continues_text(graphs)
-        batches += file_batches(paths, preprocessor, MAIN_INPUTS[main], generates=generates)
+        batches += _from_files(paths, graphs, preprocessor)
     dealt = dealing.deal(batches, graphs, folder, strict=True)
     if left_out := [graph.path.name for graph in graphs if not dealt[graph.path]]:
         warn(f"No sample fits {', '.join(left_out)}, so synthetic ones stand in there.")
     return FolderSamples(dealt)
 
 
+def _from_files(paths: Sequence[Path], graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> list[Feed]:
+    """A model that takes two kinds of input gets built-in samples for a kind that no file is of."""
+    mains, generates = dealing.main_inputs(graphs), dealing.continues_text(graphs)
+    files: dict[str, list[Path]] = {main: [] for main in mains}
+    for path in paths:
+        fitting = (main for main in mains if path.suffix.lower() in SUFFIXES[MAIN_INPUTS[main]])
+        main = next(fitting, mains[0] if mains else None)
+        if main is None or not preprocessor.has_files(MAIN_INPUTS[main]):
+            name = preprocessor.folder.name
+            raise InputError(f"{name} has no tokenizer or preprocessor for {path}. Give .npz feeds.")
+        files[main].append(path)
+    return joined(
+        [
+            file_batches(given, preprocessor, MAIN_INPUTS[main], generates=generates)
+            if given
+            else builtin_batches(preprocessor, [main])
+            for main, given in files.items()
+        ]
+    )
+
+
 def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> FolderSamples:
     """The built-in samples, as far as the folder's files and the installed libraries allow."""
-    folder, main = preprocessor.folder, dealing.main_input(graphs)
-    if main is None:
+    folder, mains = preprocessor.folder, dealing.main_inputs(graphs)
+    if not mains:
         return FolderSamples()
-    real = preprocessor.has_files(MAIN_INPUTS[main])
+    real = all(preprocessor.has_files(MAIN_INPUTS[main]) for main in mains)
     if not folder.has_checkpoint and not (real and is_installed("transformers")):
         if real:
             warn(f"Real samples need the export extra, so synthetic ones stand in. {INSTALL}")
         return FolderSamples()
     try:
-        batches = builtin_batches(preprocessor, main, generates=dealing.continues_text(graphs))
+        generates, reads_text = dealing.continues_text(graphs), any(map(reads_encoder, graphs))
+        batches = builtin_batches(preprocessor, mains, generates=generates, reads_text=reads_text)
         dealt = dealing.deal(batches, graphs, folder)
     except InputError as error:
         if folder.has_checkpoint:
@@ -68,4 +87,5 @@ def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> 
     if not real:
         warn(f"{folder.name} has no tokenizer or preprocessor files, so its samples are random.")
         return FolderSamples(dealt, synthetic=True)
-    return FolderSamples(dealt, f"The samples are built-in {_BUILT_IN[MAIN_INPUTS[main]]}; --samples takes your own.")
+    kinds = " and ".join(_BUILT_IN[MAIN_INPUTS[main]] for main in mains)
+    return FolderSamples(dealt, f"The samples are built-in {kinds}; --samples takes your own.")

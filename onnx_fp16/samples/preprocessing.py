@@ -68,7 +68,7 @@ class Preprocessor:
 
     def images(self, images: Sequence[Path | Image]) -> Feed:
         """Pixel values of image files or of Pillow images."""
-        processor = self._image_processor
+        processor = self.image_processor
         opened = [read_image(image) if isinstance(image, Path) else image for image in images]
         with explained(f"The image processor of {self.folder.name} failed"), quietly():
             return _as_feed(processor(opened))
@@ -83,12 +83,22 @@ class Preprocessor:
             return _as_feed(extractor(waves, sampling_rate=rate, return_tensors="np", **padding))
 
     @property
+    def masks_text(self) -> bool:
+        """Whether the tokenizer gives an attention mask when it is not asked for one."""
+        return not self.has_files("text") or "attention_mask" in self.tokenizer.model_input_names
+
+    @cached_property
+    def model_config(self) -> dict[str, Any]:
+        """The model's config, with the defaults that config.json leaves out."""
+        return dict(self._load("AutoConfig", "config").to_dict())
+
+    @property
     def sampling_rate(self) -> int:
         return int(self._feature_extractor.sampling_rate)
 
     @cached_property
     def max_tokens(self) -> int:
-        config = self.folder.config
+        config = self.folder.config.get("text_config") or self.folder.config
         stated = [self._sentence_config.get("max_seq_length") or self.tokenizer.model_max_length]
         positions = config.get("max_position_embeddings") or config.get("n_positions")
         if positions and positions > 0:
@@ -111,7 +121,7 @@ class Preprocessor:
         return self.folder.read_json("sentence_bert_config.json")
 
     @cached_property
-    def _image_processor(self) -> Any:
+    def image_processor(self) -> Any:
         return self._load("AutoImageProcessor", "image processor")
 
     @cached_property

@@ -13,6 +13,7 @@ from typing import Any
 from onnx_fp16.errors import InputError, warn
 
 _CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json")
+_SAFETY_CHECKER = "safety_checker"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 COMPANION_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes", ".py")
 _NOT_COMPANIONS = re.compile(r"\.index\.json$|^(ort|quantize)_config\.json$")
@@ -68,7 +69,25 @@ class ModelFolder:
 
     @property
     def has_checkpoint(self) -> bool:
-        return any((self.backbone / name).is_file() for name in _CHECKPOINTS)
+        return self.is_pipeline or any((self.backbone / name).is_file() for name in _CHECKPOINTS)
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether it is a diffusers pipeline that is still to be exported."""
+        return any(any((self.path / name).glob("*.safetensors")) for name in self.components)
+
+    @cached_property
+    def components(self) -> dict[str, str]:
+        """The library of each component of a diffusers pipeline that has a part in drawing, by its folder."""
+        listed = self.read_json("model_index.json").items()
+        libraries = {name: entry[0] for name, entry in listed if isinstance(entry, list) and entry and entry[0]}
+        if outside := [name for name in libraries if not name.isidentifier()]:
+            raise InputError(f"The model_index.json of {self.name} names {outside[0]!r}, which is no component.")
+        return {name: library for name, library in libraries.items() if name != _SAFETY_CHECKER}
+
+    @property
+    def unused_components(self) -> list[str]:
+        return [_SAFETY_CHECKER] if _SAFETY_CHECKER in self.read_json("model_index.json") else []
 
     def all_graphs(self) -> list[Path]:
         """Its ONNX files, of whatever precision."""
@@ -76,11 +95,19 @@ class ModelFolder:
 
     def weight_files(self) -> list[Path]:
         """The files of its checkpoint, whether or not they have been fetched."""
-        index = self.read_json(str(self.backbone.relative_to(self.path) / _CHECKPOINTS[1]))
-        names = set(map(str, dict(index.get("weight_map") or {}).values())) or {_CHECKPOINTS[0]}
+        if not self.components:
+            return self._shards(self.backbone, _CHECKPOINTS[0])
+        models = {name: kind for name, kind in self.components.items() if (self.path / name / "config.json").is_file()}
+        stems = {name: "diffusion_pytorch_model" if kind == "diffusers" else "model" for name, kind in models.items()}
+        return [file for name, stem in stems.items() for file in self._shards(self.path / name, f"{stem}.safetensors")]
+
+    def _shards(self, home: Path, whole: str) -> list[Path]:
+        """The files that the index in `home` names, or the file `whole` if there is no index."""
+        index = self.read_json(str(home.relative_to(self.path) / f"{whole}.index.json"))
+        names = set(map(str, dict(index.get("weight_map") or {}).values())) or {whole}
         if outside := [name for name in names if Path(name).anchor or ".." in Path(name).parts]:
             raise InputError(f"The index of {self.name} names {outside[0]!r}, which is outside its folder.")
-        return [self.backbone / name for name in sorted(names)]
+        return [home / name for name in sorted(names)]
 
     def graphs(self) -> list[Path]:
         """Its fp32 ONNX files."""
@@ -96,7 +123,7 @@ class ModelFolder:
         """The files, relative to the folder, that its graphs need beside them."""
         heads = {Path(module) for module in self.modules[1:]}
         # A training run's folder also holds older checkpoints, which are not part of the model.
-        homes = {Path(), Path("additional_chat_templates"), *map(Path, self.modules)}
+        homes = {Path(), Path("additional_chat_templates"), *map(Path, self.modules), *map(Path, self.components)}
         files = [path.relative_to(self.path) for path in self._files()]
         if self.has_checkpoint:
             files = [file for file in files if file.parent in homes]

@@ -4,10 +4,13 @@ import string
 
 import pytest
 
+from onnx_fp16.libraries import import_torchvision
+
 NEEDS_EXTRA = "needs the export extra"
 torch = pytest.importorskip("torch", reason=NEEDS_EXTRA)
 transformers = pytest.importorskip("transformers", reason=NEEDS_EXTRA)
 tokenizers = pytest.importorskip("tokenizers", reason=NEEDS_EXTRA)
+import_torchvision()
 
 VOCABULARY = ["[PAD]", "[EOS]", "[UNK]", "[CLS]", *string.ascii_lowercase, *string.digits, *".,?!"]
 VOCABULARY += [f"##{character}" for character in string.ascii_lowercase + string.digits]

@@ -14,6 +14,7 @@ from onnx_fp16.export.checkpoint import Checkpoint
 from onnx_fp16.export.merge import merge_decoders
 from onnx_fp16.export.recipes import cache
 from onnx_fp16.export.recipes.one_pass import example_from, fields_of
+from onnx_fp16.export.sizes import trace_with_free_picture
 from onnx_fp16.export.tracing import Computation, Exported, Tensors, trace
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.scenario import PAST, PRESENT, SWITCH, as_past
@@ -34,7 +35,7 @@ def export_encoder_decoder(checkpoint: Checkpoint, auto_class: str) -> dict[str,
     if "input_ids" in example:
         axes = {name: {0: BATCH, 1: _ENCODER_LENGTH} for name in example}
     return {
-        "encoder_model": trace(encoder, example, axes),
+        "encoder_model": trace_with_free_picture(encoder, example, axes, "pixel_values"),
         "decoder_model_merged": _export_decoder(checkpoint, model, hidden, example.get("attention_mask")),
     }
 
@@ -71,10 +72,11 @@ def _decoder_step(model: Any) -> Computation:
     def compute(feed: Tensors) -> Tensors:
         own, cross = cache.unflatten(feed, _SELF), cache.unflatten(feed, _CROSS)
         parts = {_SELF: own} if cross.layers else {_SELF: own, _CROSS: cross}
+        masks = {"attention_mask": feed["encoder_attention_mask"]} if "encoder_attention_mask" in feed else {}
         result = model(
             decoder_input_ids=feed["input_ids"],
             encoder_outputs=BaseModelOutput(last_hidden_state=feed["encoder_hidden_states"]),
-            attention_mask=feed.get("encoder_attention_mask"),
+            **masks,
             **cache.cache_argument(model, EncoderDecoderCache(own, cross)),
         )
         return {"logits": result.logits, **cache.flatten(parts)}

@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import transformers
 from transformers.models.auto import modeling_auto
 
 from onnx_fp16.errors import InputError, suggestion
 from onnx_fp16.export.checkpoint import Checkpoint
 from onnx_fp16.export.tracing import Exported
+
+ANY_CLASS = "one-pass"
+"""The task of a model that no other task lists."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,12 @@ def all_tasks() -> list[Task]:
     return [module.TASK for module in modules]
 
 
+def named_class(config: Any) -> Any:
+    """The model class of transformers that the checkpoint was saved from, if there is one."""
+    found = getattr(transformers, config.architectures[0], None) if config.architectures else None
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
 def choose_task(checkpoint: Checkpoint, name: str | None) -> Task:
     """The task called `name`, or else the one that the checkpoint was saved for."""
     choices = f"The tasks are: {', '.join(sorted(task.name for task in all_tasks()))}."
@@ -57,6 +67,8 @@ def choose_task(checkpoint: Checkpoint, name: str | None) -> Task:
         if not config.architectures:  # As in timm's checkpoints. A kind of model with one head leaves no doubt.
             heads = [t for t in all_tasks() if t.lists(config.model_type) and t.auto_class != "AutoModel"]
             found = heads if len(heads) == 1 else []
+        if not found and (named := named_class(config)) and not named.can_generate():
+            found = [task for task in all_tasks() if task.name == ANY_CLASS]
         if not found:
             what = f"is a {config.architectures[0]}" if config.architectures else "names no architecture"
             raise InputError(f"{checkpoint.folder.name} {what}, which gives no task. Pass --task. {choices}")
@@ -67,6 +79,7 @@ def choose_task(checkpoint: Checkpoint, name: str | None) -> Task:
         if not found:
             names = [known for task in all_tasks() for known in (task.name, *task.aliases)]
             raise InputError(f"There is no task {name!r}.{suggestion(name, names)} {choices}")
+        found = [task for task in found if task.fits(config)] or found
     # A remote model often lists its head under AutoModel too; the head is what it was saved for.
     is_encoder_decoder = bool(getattr(config, "is_encoder_decoder", False))
     return min(found, key=lambda t: (t.encoder_decoder != is_encoder_decoder, t.auto_class == "AutoModel"))

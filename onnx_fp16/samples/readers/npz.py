@@ -80,7 +80,9 @@ def _shapes(archive: zipfile.ZipFile) -> dict[str, tuple[int, ...]]:
         name = member.filename.removesuffix(".npy")
         with archive.open(member) as stream:
             shapes[name], _, dtype = _header(stream)
-        if not dtype.hasobject and math.prod(shapes[name]) * dtype.itemsize > member.file_size:
+        if dtype.hasobject:
+            raise ValueError(f"{name!r} is pickled")
+        if math.prod(shapes[name]) * dtype.itemsize > member.file_size:
             raise ValueError(f"{name!r} has less data than its shape {list(shapes[name])} needs")
     if (size := sum(member.file_size for member in archive.infolist())) > available_bytes():
         raise InputError(f"unpacks to {size_text(size)}, which is more than this machine's free memory.")

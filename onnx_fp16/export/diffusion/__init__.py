@@ -1,0 +1,1 @@
+"""A diffusers pipeline as one graph for each of its models."""
