@@ -23,7 +23,8 @@ def evaluate(
         Option(
             "--data",
             metavar="PATH",
-            help=".npz feeds with `labels`; texts in .csv, .tsv or .jsonl; or a folder of images by class.",
+            help=".npz feeds with `labels`; texts in .csv, .tsv or .jsonl; a folder of images by class; "
+            "a folder of files with a metadata.csv or COCO labels; or queries and documents.",
         ),
     ],
     fp16: options.Fp16 = None,
@@ -33,7 +34,9 @@ def evaluate(
         Option(
             "--metric",
             metavar="NAME",
-            help="accuracy, f1, agreement, kl, perplexity, cosine, neighbours, or FILE.py:FUNCTION. Repeatable. "
+            help="accuracy, f1, agreement, kl, perplexity, cosine, neighbours, wer, cer, exact_match, "
+            "token_agreement, map, box_agreement, box_iou, miou, mask_agreement, psnr, ndcg@K, recall@K, "
+            "or FILE.py:FUNCTION. Repeatable. "
             "[default: what suits the model and the data]",
         ),
     ] = None,
@@ -60,9 +63,14 @@ def evaluate(
     ] = None,
     label_column: Annotated[str | None, Option("--label-column", metavar="NAME", help="The column of labels.")] = None,
     provider: options.Provider = None,
+    target: options.Target = None,
+    op_library: options.OpLibraries = None,
+    revision: options.Revision = None,
 ) -> None:
     """Score a model on your own data, in fp32 and fp16 side by side."""
-    settings = options.build_config(config, fp16=fp16, provider=provider)
+    settings = options.build_config(
+        config, fp16=fp16, provider=provider, target=target, op_libraries=op_library, revision=revision
+    )
     if report and report.suffix.lower() != ".json":
         raise InputError(f"--report takes a .json file here, not {report}.")
     if report:

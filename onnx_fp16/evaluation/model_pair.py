@@ -45,21 +45,29 @@ class ModelPair(ExitStack):
         self._half = subject.flow.model
         self._runners: dict[str, Runner | ReferenceRunner] = {}
         # Padding is checked on the fp32 model if there is one, where any change stands out from rounding.
-        self._original, self._given = (self._full, "fp32") if self._full else (subject, "fp16")
+        self._original, self.given = (self._full, "fp32") if self._full else (subject, "fp16")
         self._slowest = 0.0
         self._padder = Padder(self._original.flow, workspace.target.half)
 
+    @property
+    def needs_converting(self) -> bool:
+        return not self._subject.is_half and "fp16" in self.precisions
+
+    def check_comparable(self, max_drop: float | None) -> None:
+        if max_drop is not None and len(self.precisions) < 2:
+            raise InputError(f"--max-drop compares fp16 with fp32, but only {self.precisions[0]} would run.")
+
     def preview(self, batch: Batch) -> Outputs:
         """The outputs of the model as it was given, before any conversion."""
-        return self._outputs(self._given, batch, batch.feed)
+        return self.run(self.given, batch.places[0], batch.feed)
 
-    def convert(self, batches: Sequence[Batch]) -> None:
+    def convert(self, feeds: Sequence[Feed]) -> None:
         """If there is anything to convert. A conversion that fails its check is evaluated all the same."""
-        if self._subject.is_half or "fp16" not in self.precisions:
+        if not self.needs_converting:
             return
         workspace = replace(self._workspace, config=self._subject.config, stage=Stopwatch())
         path = workspace.scratch.folder / "converted.onnx"
-        report = convert_graph(workspace, self._subject.loaded, [batch.feed for batch in batches], path).report
+        report = convert_graph(workspace, self._subject.loaded, list(feeds), path).report
         self.conversion = replace(report, source=self._subject.name)
         if report.verdict == "failed":
             warn(f"The conversion failed its check, and `optimize` would not write it. {report.failures[0]}")
@@ -71,10 +79,10 @@ class ModelPair(ExitStack):
         for precision in self.precisions:
             feed, cuts = batch.feed, {}
             if precision == "fp16" and self._workspace.config.fp16:
-                plan = self._padder.plan(feed, lambda values: self._runner(self._given).run(values))
+                plan = self._padder.plan(feed, lambda values: self._runner(self.given).run(values))
                 feed, cuts = self._padder.apply(plan.extensions, feed), plan.cuts
                 self.padded_batches += bool(plan.extensions)
-            found[precision] = cut(self._outputs(precision, batch, feed, [name]), cuts)
+            found[precision] = cut(self.run(precision, batch.places[0], feed, [name]), cuts)
         return found
 
     def _runner(self, precision: str) -> Runner | ReferenceRunner:
@@ -94,7 +102,8 @@ class ModelPair(ExitStack):
             self._runners[precision] = runner
         return self._runners[precision]
 
-    def _outputs(self, precision: str, batch: Batch, feed: Feed, names: list[str] | None = None) -> Outputs:
+    def run(self, precision: str, place: str, feed: Feed, names: list[str] | None = None) -> Outputs:
+        """`place` is where the user finds the rows of `feed`."""
         try:
             runner, start = self._runner(precision), time.perf_counter()
             # An fp16 counter can stall, and its loop never end.
@@ -102,4 +111,4 @@ class ModelPair(ExitStack):
             self._slowest = max(self._slowest, time.perf_counter() - start)
             return outputs
         except RunError as error:
-            raise InputError(f"The {precision} model fails on the batch from {batch.places[0]}: {error}.") from None
+            raise InputError(f"The {precision} model fails on the batch from {place}: {error}.") from None

@@ -19,6 +19,7 @@ from onnx_fp16.storage.staging import publish, staged
 
 Record = dict[str, Any]
 
+LISTED_CHANGES = 1000
 SUFFIXES = (".csv", ".tsv", ".jsonl")
 # A spreadsheet that expects another separator starts a cell after each of these too.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import chain, islice
 from pathlib import Path
@@ -14,14 +14,16 @@ from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.evaluation import rows
 from onnx_fp16.evaluation.arguments import allowance, positive
 from onnx_fp16.evaluation.data import check_source, open_data
-from onnx_fp16.evaluation.data.batch import Options
-from onnx_fp16.evaluation.metrics import Requested, choose
+from onnx_fp16.evaluation.data.batch import Data, Options
+from onnx_fp16.evaluation.metrics import Choice, Requested, TaskChoice, choose
 from onnx_fp16.evaluation.model_pair import ModelPair
 from onnx_fp16.evaluation.reading import Reading
 from onnx_fp16.evaluation.result import Evaluation
 from onnx_fp16.evaluation.subject import Subject, open_subject
 from onnx_fp16.evaluation.tally import Tally, losses
-from onnx_fp16.pipeline.workspace import checked_config, open_workspace
+from onnx_fp16.evaluation.tasks import task_with, usual_task
+from onnx_fp16.evaluation.tasks.stages import evaluate_task
+from onnx_fp16.pipeline.workspace import Workspace, checked_config, open_workspace
 from onnx_fp16.progress import advance
 from onnx_fp16.samples.readers.columns import NamedColumns
 from onnx_fp16.storage.staging import check_targets
@@ -62,58 +64,93 @@ def evaluate(
     check_source(data)
     if predictions is not None:
         _check_predictions(Path(predictions), [model, data, reference], force)
+    of_task = {choice.name: choice.metric for choice in choices if isinstance(choice, TaskChoice)}
+    of_output = [choice for choice in choices if isinstance(choice, Choice)]
+    if of_task and of_output:
+        names = f"{next(iter(of_task))!r} and {of_output[0].name!r}"
+        raise InputError(f"The metrics {names} belong to different tasks. Ask for them in turn.")
+    kind = task_with(list(of_task.values())) if of_task else None
+
     with open_workspace(checked_config(config)) as workspace:
         with workspace.stage("load"):
             subject = open_subject(model, workspace)
-            subject.reference = None if reference is None else open_subject(reference, workspace)
+            if reference is not None:
+                subject.compare_with(open_subject(reference, workspace))
             options = Options(batch_size or _usual_batch_size(subject), NamedColumns(texts, label_column))
-            stream = open_data(data, subject, options)
-            head = list(islice(stream.batches, _TUNING_BATCHES))
-        if not head:
-            raise InputError("The data has no rows.")
-        saving = nullcontext() if predictions is None else rows.saving(Path(predictions))
-        with ModelPair(workspace, subject, baseline) as models, saving as save:
-            if max_drop is not None and len(models.precisions) < 2:
-                raise InputError(f"--max-drop compares fp16 with fp32, but only {models.precisions[0]} would run.")
-            with workspace.stage("load"):
-                first = models.preview(head[0])
-                for_embeddings = bool(choices) and all(choice.on_embeddings for choice in choices)
-                reading = Reading(subject, stream, head[0], first, output_name, for_embeddings)
-                # A trial, so that labels and metrics that do not fit are found before the conversion.
-                Tally(reading, choices, models.precisions).add(head[0], dict.fromkeys(models.precisions, first))
-                del first
-            with workspace.stage("convert"):
-                models.convert(head)
-            with workspace.stage("evaluate"):
-                tally = Tally(reading, choices, models.precisions, save)
-                for batch in chain(head, stream.batches):
-                    advance(f"evaluate: {tally.rows:,} rows done", tally.rows, stream.rows)
-                    tally.add(batch, models.outputs(batch, reading.output))
-                scores = tally.scores()
-        backend, notes = models.backend, [*stream.notes, *reading.notes]
-        if subject.is_half:
-            notes.insert(0, "The model is already fp16, and was evaluated as it is.")
-        result = Evaluation(
-            source=subject.name,
-            method=backend.method if "fp16" in models.precisions else None,
-            rows=tally.rows,
-            output=reading.output,
-            metrics=scores,
-            changed_count=tally.changed_count,
-            changed=tally.changed,
-            non_finite_rows=tally.non_finite,
-            padded_batches=models.padded_batches,
-            max_drop=max_drop,
-            failures=[] if max_drop is None else losses(scores, max_drop),
-            conversion=models.conversion,
-            runtime={"version": backend.version, "device": backend.device},
-            notes=notes,
-            warnings=workspace.warnings,
-            seconds=workspace.stage.seconds,
-        )
+            kind = kind if choices else usual_task(subject, data)
+            task = kind(subject, data, options, output_name) if kind else None
+        with nullcontext() if predictions is None else rows.saving(Path(predictions)) as save:
+            if task:
+                result = evaluate_task(workspace, task, of_task, baseline, max_drop, save)
+            else:
+                stream = _rows_for_one_graph(data, subject, options)
+                result = _evaluate_output(workspace, subject, stream, of_output, output_name, baseline, max_drop, save)
+    if subject.is_half:
+        result.notes.insert(0, "The model is already fp16, and was evaluated as it is.")
     if result.failures:
         raise VerificationError(result)
     return result
+
+
+def _rows_for_one_graph(data: Any, subject: Subject, options: Options) -> Data:
+    if subject.encoder:
+        raise InputError(
+            f"{subject.name} has an encoder and a decoder, so it is scored on what it generates: "
+            "by wer, cer, exact_match or token_agreement. For another metric, name one of its .onnx files."
+        )
+    return open_data(data, subject, options)
+
+
+def _evaluate_output(
+    workspace: Workspace,
+    subject: Subject,
+    stream: Data,
+    choices: Sequence[Choice],
+    output_name: str | None,
+    baseline: bool,
+    max_drop: float | None,
+    save: Callable[[rows.Record], None] | None,
+) -> Evaluation:
+    """Score one output of one graph, a batch at a time."""
+    with workspace.stage("load"):
+        head = list(islice(stream.batches, _TUNING_BATCHES))
+    if not head:
+        raise InputError("The data has no rows.")
+    with ModelPair(workspace, subject, baseline) as models:
+        models.check_comparable(max_drop)
+        with workspace.stage("load"):
+            first = models.preview(head[0])
+            for_embeddings = bool(choices) and all(choice.on_embeddings for choice in choices)
+            reading = Reading(subject, stream, head[0], first, output_name, for_embeddings)
+            # A trial, so that labels and metrics that do not fit are found before the conversion.
+            Tally(reading, choices, models.precisions).add(head[0], dict.fromkeys(models.precisions, first))
+            del first
+        with workspace.stage("convert"):
+            models.convert([batch.feed for batch in head])
+        with workspace.stage("evaluate"):
+            tally = Tally(reading, choices, models.precisions, save)
+            for batch in chain(head, stream.batches):
+                advance(f"evaluate: {tally.rows:,} rows done", tally.rows, stream.rows)
+                tally.add(batch, models.outputs(batch, reading.output))
+            scores = tally.scores()
+    return Evaluation(
+        source=subject.name,
+        method=models.backend.method if "fp16" in models.precisions else None,
+        rows=tally.rows,
+        output=reading.output,
+        metrics=scores,
+        changed_count=tally.changed_count,
+        changed=tally.changed,
+        non_finite_rows=tally.non_finite,
+        padded_batches=models.padded_batches,
+        max_drop=max_drop,
+        failures=[] if max_drop is None else losses(scores, max_drop),
+        conversion=models.conversion,
+        runtime={"version": models.backend.version, "device": models.backend.device},
+        notes=[*stream.notes, *reading.notes],
+        warnings=workspace.warnings,
+        seconds=workspace.stage.seconds,
+    )
 
 
 def _usual_batch_size(subject: Subject) -> int:

@@ -17,6 +17,7 @@ from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import weight_shares, weights
+from onnx_fp16.report.data import HALF_LABELS
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.fetch import is_folder_source, open_folder
@@ -25,6 +26,7 @@ from onnx_fp16.storage.reader import Loaded, load
 from onnx_fp16.targets import HalfType
 
 _USUAL_GRAPHS = ("model.onnx", "model_fp16.onnx")
+_DECODERS = ("decoder_model_merged", "decoder_model")
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm")
 
 
@@ -38,6 +40,15 @@ class Subject:
     home: ModelFolder | None = None
     reference: Subject | None = None
     """The fp32 model that it was made from, if it is fp16 and that was given."""
+    encoder: Subject | None = None
+    """Of a model with two graphs, the subject itself is the decoder."""
+
+    def compare_with(self, reference: Subject) -> None:
+        if (self.encoder is None) != (reference.encoder is None):
+            raise InputError(f"Of {self.name} and {reference.name}, only one has an encoder and a decoder.")
+        self.reference = reference
+        if self.encoder:
+            self.encoder.reference = reference.encoder
 
     @cached_property
     def flow(self) -> Flow:
@@ -92,19 +103,31 @@ def open_subject(model: Any, workspace: Workspace) -> Subject:
         loaded = load(model, workspace.scratch)
         return Subject(loaded.name, loaded, workspace.config, half)
     folder = open_folder(os.fspath(model), workspace.config.revision)
-    if not folder.has_checkpoint:
-        path = _graph_in(folder)
-        name = f"{folder.name.rstrip('/')}/{path.relative_to(folder.path).as_posix()}"
-        return Subject(name, load(path, workspace.scratch), workspace.config, half, folder)
-    exported = workspace.scratch.folder / f"export-{len(list(workspace.scratch.folder.glob('export-*')))}"
-    exported.mkdir()
-    jobs = work_list(folder, workspace.config, None, exported)
-    if len(jobs) > 1:
-        raise InputError(
-            f"{folder.name} exports to {len(jobs)} graphs, and one is evaluated at a time. "
-            "Export it with `onnx-fp16 optimize --no-fp16`, then name one of the files."
-        )
-    return Subject(folder.name, load(jobs[0].path, workspace.scratch), jobs[0].config, half, folder)
+    if folder.components:
+        raise InputError(f"{folder.name} is a diffusers pipeline. `optimize` and `verify` compare its pictures.")
+    if folder.has_checkpoint:
+        exported = workspace.scratch.folder / f"export-{len(list(workspace.scratch.folder.glob('export-*')))}"
+        exported.mkdir()
+        jobs = work_list(folder, workspace.config, None, exported)
+        parts = [Subject(folder.name, load(job.path, workspace.scratch), job.config, half, folder) for job in jobs]
+    else:
+        parts = []
+        for path in _encoder_and_decoder(folder) or [_graph_in(folder)]:
+            name = f"{folder.name.rstrip('/')}/{path.relative_to(folder.path).as_posix()}"
+            parts.append(Subject(name, load(path, workspace.scratch), workspace.config, half, folder))
+    *encoder, subject = parts
+    subject.encoder = encoder[0] if encoder else None
+    return subject
+
+
+def _encoder_and_decoder(folder: ModelFolder) -> list[Path]:
+    """Two graphs of one precision, fp32 if the folder has both. None if it holds another kind of model."""
+    by_stem = {path.stem: path for path in folder.all_graphs()}
+    for suffix in ("", *(f"_{label}" for label in HALF_LABELS.values())):
+        for decoder in _DECODERS:
+            if {f"encoder_model{suffix}", decoder + suffix} <= by_stem.keys():
+                return [by_stem[f"encoder_model{suffix}"], by_stem[decoder + suffix]]
+    return []
 
 
 def _graph_in(folder: ModelFolder) -> Path:

@@ -16,7 +16,6 @@ from onnx_fp16.evaluation.reading import Answers, Reading
 from onnx_fp16.evaluation.result import PRECISIONS
 from onnx_fp16.runtime.feeds import Outputs
 
-_LISTED_CHANGES = 1000
 _ROUNDING = 1e-12  # 0.91 - 0.90 is a little more than 0.01.
 _NO_LABELS = "labels: a `labels` array, or a column that is called label or named by --label-column"
 _NO_BASELINE = "both an fp32 and an fp16 run (--reference gives the fp32 model for one that is already fp16)"
@@ -78,7 +77,7 @@ class Tally:
                     self._save(record)
                 if record.get("changed"):
                     self.changed_count = (self.changed_count or 0) + 1
-                    if len(self.changed) < _LISTED_CHANGES:
+                    if len(self.changed) < rows.LISTED_CHANGES:
                         self.changed.append(rows.as_change(record))
         self.rows += len(batch)
 
@@ -89,11 +88,11 @@ class Tally:
             found = {precision: metric.value() for precision, metric in by_precision.items()}
             if None in found.values():
                 warn(f"The metric {name!r} is left empty: the data has too few rows for it, or none with its labels.")
-            scores[name] = _score(found, next(iter(by_precision.values())).higher_is_better)
-        return scores | {name: _score({}, higher) for name, higher in self._left_out.items()}
+            scores[name] = score_of(found, next(iter(by_precision.values())).higher_is_better)
+        return scores | {name: score_of({}, higher) for name, higher in self._left_out.items()}
 
 
-def _score(found: Mapping[str, float | None], higher_is_better: bool) -> dict[str, Any]:
+def score_of(found: Mapping[str, float | None], higher_is_better: bool) -> dict[str, Any]:
     before, after = map(found.get, PRECISIONS)
     difference = None if before is None or after is None else after - before
     return {"fp32": before, "fp16": after, "difference": difference, "higher_is_better": higher_is_better}

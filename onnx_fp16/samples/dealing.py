@@ -54,7 +54,7 @@ def deal(
 
 def whole_feed(graph: GraphFile, batch: Feed) -> Feed:
     """A preprocessor's batch as the feed of one graph, with an empty cache if it is a decoder. Runs nothing."""
-    values = _with_defaults(batch)
+    values = with_defaults(batch)
     if decoders.is_decoder(graph) and "input_ids" in values:
         values = decoders.prompter_of(graph).first_feed(values["input_ids"], values["attention_mask"]) | values
     return graph.feed(values)
@@ -65,7 +65,7 @@ def _feeds_from(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -
     is_decoder_feed = any(name.startswith((PAST, "encoder_")) for name in batch)
     decoded = None
     if not is_decoder_feed:
-        batch = _with_defaults(batch)
+        batch = with_defaults(batch)
         decoded = _decode(batch, graphs, folder)
 
     def values_for(graph: GraphFile) -> list[Feed]:
@@ -84,7 +84,7 @@ def _feeds_from(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -
     return {graph.path: [graph.feed(values) for values in values_for(graph) if graph.takes(values)] for graph in graphs}
 
 
-def _with_defaults(batch: Feed) -> Feed:
+def with_defaults(batch: Feed) -> Feed:
     if "input_ids" not in batch or batch["input_ids"].ndim != 2:
         return batch
     ids = batch["input_ids"]

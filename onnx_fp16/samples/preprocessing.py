@@ -78,9 +78,14 @@ class Preprocessor:
         extractor, rate = self._feature_extractor, self.sampling_rate
         waves = [read_audio(clip, rate) if isinstance(clip, Path) else clip for clip in clips]
         # An extractor with a window, such as Whisper's 30 seconds, pads to it unless told otherwise.
-        padding = {} if hasattr(extractor, "n_samples") else {"padding": True}
+        padding = {} if self.audio_window else {"padding": True}
         with explained(f"The feature extractor of {self.folder.name} failed"), quietly():
             return _as_feed(extractor(waves, sampling_rate=rate, return_tensors="np", **padding))
+
+    @property
+    def audio_window(self) -> int | None:
+        """How many samples of a sound the model hears, if it cuts longer ones."""
+        return getattr(self._feature_extractor, "n_samples", None)
 
     @property
     def masks_text(self) -> bool:

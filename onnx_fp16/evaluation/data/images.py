@@ -19,9 +19,9 @@ _CHANNELS = (1, 3)
 
 
 def image_data(folder: Path, subject: Subject, size: int) -> Data:
-    classes = {path.name: _images(path, "**/*") for path in sorted(folder.iterdir()) if _is_shown(path.name)}
+    classes = {path.name: images_in(path, "**/*") for path in sorted(folder.iterdir()) if _is_shown(path.name)}
     classes = {name: files for name, files in classes.items() if (folder / name).is_dir()}
-    loose = _images(folder, "*")
+    loose = images_in(folder, "*")
     # Classes take turns, since the conversion is tuned on the first batches.
     files = [file for turn in zip_longest(*classes.values()) for file in turn if file]
     if not files and not loose:
@@ -35,13 +35,13 @@ def _is_shown(name: str) -> bool:
     return not name.startswith((".", "__MACOSX"))
 
 
-def _images(folder: Path, pattern: str) -> list[Path]:
+def images_in(folder: Path, pattern: str) -> list[Path]:
     found = (path for path in folder.glob(pattern) if path.suffix.lower() in SUFFIXES and path.is_file())
     return sorted(path for path in found if all(map(_is_shown, path.relative_to(folder).parts)))
 
 
 def _batches(files: list[Path], folder: Path, subject: Subject, size: int) -> Iterator[Batch]:
-    prepare = _preparation(subject)
+    prepare = preparation(subject)
     for chunk in chunks(files, subject.interface.fixed_rows or size):
         prepared = [(file.relative_to(folder), prepare(file)) for file in chunk]
         for _, alike in groupby(prepared, lambda item: [values.shape for values in item[1].values()]):
@@ -52,7 +52,7 @@ def _batches(files: list[Path], folder: Path, subject: Subject, size: int) -> It
             yield from split(values, subject.interface, size, [name.as_posix() for name in names])
 
 
-def _preparation(subject: Subject) -> Callable[[Path], Feed]:
+def preparation(subject: Subject) -> Callable[[Path], Feed]:
     interface, preprocessor = subject.interface, subject.preprocessor("image")
     spec = interface.inputs.get("pixel_values", interface.main)
     if spec is None or len(spec.shape) != 4:

@@ -14,6 +14,7 @@ from onnx_fp16.evaluation.metrics.distributions import Divergence, Perplexity
 from onnx_fp16.evaluation.metrics.embeddings import Cosine, Neighbours
 from onnx_fp16.evaluation.metrics.predictions import F1, Accuracy, Agreement
 from onnx_fp16.evaluation.reading import Reading
+from onnx_fp16.evaluation.tasks import TASK_METRICS
 
 METRICS: dict[str, type[Metric]] = {
     "accuracy": Accuracy,
@@ -37,11 +38,19 @@ class Choice:
     on_embeddings: bool = False
 
 
-def choose(requested: Requested) -> list[Choice]:
+@dataclass(frozen=True)
+class TaskChoice:
+    """A metric that one of the tasks computes."""
+
+    name: str
+    metric: str
+
+
+def choose(requested: Requested) -> list[Choice | TaskChoice]:
     if isinstance(requested, Mapping):
         return [_choice(item, str(name)) for name, item in requested.items()]
     items: Any = requested if isinstance(requested, Iterable) and not isinstance(requested, str) else [requested]
-    chosen: dict[str, Choice] = {}
+    chosen: dict[str, Choice | TaskChoice] = {}
     for item in items:
         choice = _choice(item, None)
         if choice.name in chosen and not isinstance(item, str):
@@ -53,16 +62,15 @@ def choose(requested: Requested) -> list[Choice]:
 def usual(reading: Reading) -> list[Choice]:
     """What suits the model and the data. Those that lack labels or a baseline are dropped later."""
     if reading.is_language_model:
-        return choose(["perplexity", "agreement", "kl"])
-    if reading.is_embedding:
-        return choose(["cosine", "neighbours"])
-    names = ["accuracy", "f1", "agreement"] if reading.has_labels else ["agreement"]
-    if reading.is_float:
-        names.append("kl")
-    return choose(names)
+        names = ["perplexity", "agreement", "kl"]
+    elif reading.is_embedding:
+        names = ["cosine", "neighbours"]
+    else:
+        names = ["accuracy", "f1"] * reading.has_labels + ["agreement"] + ["kl"] * reading.is_float
+    return [Choice(name, partial(METRICS[name], argument=None), METRICS[name].on_embeddings) for name in names]
 
 
-def _choice(item: Any, name: str | None) -> Choice:
+def _choice(item: Any, name: str | None) -> Choice | TaskChoice:
     if isinstance(item, str) and ":" in item.partition("@")[0]:
         item, name = import_function(item), name or item.rpartition(":")[2]
     if callable(item):
@@ -70,8 +78,11 @@ def _choice(item: Any, name: str | None) -> Choice:
         return Choice(name, partial(Custom, item, name=name))
     word, at, argument = str(item).strip().lower().partition("@")
     kind = METRICS.get(_SPELLINGS.get(word, word))
+    if word in TASK_METRICS:
+        return TaskChoice(name or word + at + argument, word + at + argument)
     if kind is None:
-        raise InputError(f"There is no metric {item!r}.{suggestion(word, METRICS)} There are: {', '.join(METRICS)}.")
+        known = [*METRICS, *TASK_METRICS]
+        raise InputError(f"There is no metric {item!r}.{suggestion(word, known)} There are: {', '.join(known)}.")
     if at and not kind.takes_argument:
         raise InputError(f"The metric {word!r} takes nothing after an @.")
     return Choice(name or word + at + argument, partial(kind, argument=argument if at else None), kind.on_embeddings)

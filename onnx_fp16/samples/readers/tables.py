@@ -16,7 +16,7 @@ from onnx_fp16.samples.readers.texts import filled_lines, json_lines, lines
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *JSON_LINES)
 
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN = 50
 """Lines."""
@@ -71,7 +71,7 @@ class Table:
         head = list(islice(filled_lines(self._path), _HEADER_WITHIN))
         found = []
         for number, line in head:
-            for separator in [each for each in _SEPARATORS if each in line] or [_NO_SEPARATOR]:
+            for separator in [each for each in SEPARATORS if each in line] or [_NO_SEPARATOR]:
                 with suppress(csv.Error):
                     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
                     if columns := find_columns(cells, self._named):

@@ -1,0 +1,76 @@
+"""Labels for object detection in COCO's format."""
+
+import json
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnx_fp16.errors import InputError, warn
+from onnx_fp16.evaluation.data.images import images_in
+from onnx_fp16.libraries import explained
+from onnx_fp16.samples.readers.columns import key
+from onnx_fp16.samples.readers.texts import lines
+
+Found = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Boxes by their corners, the model's class numbers, and scores."""
+
+
+class Annotations:
+    def __init__(self, path: Path, content: dict[str, Any], folder: Path, class_names: Mapping[int, str]) -> None:
+        self._path, self._content = path, content
+        by_name = {file.name: file for file in images_in(folder, "**/*")}
+        with explained(f"{path} is not in COCO's format"):
+            named = {image["id"]: Path(image["file_name"]).name for image in content["images"]}
+            categories = {key(category["name"]): category["id"] for category in content["categories"]}
+            for number, box in enumerate(content["annotations"], 1):
+                box.update({"iscrowd": 0, "area": box["bbox"][2] * box["bbox"][3], **box, "id": number})
+        self.files = {number: by_name[name] for number, name in named.items() if name in by_name}
+        """By their ids."""
+        if not self.files:
+            raise InputError(f"{folder} holds none of the images that {path.name} names.")
+        if len(self.files) < len(named):
+            warn(f"{folder} holds {len(self.files)} of the {len(named)} images that {path.name} names.")
+        self._categories = {n: categories[key(name)] for n, name in class_names.items() if key(name) in categories}
+        if not self._categories:
+            warn(f"No category in {path.name} has the name of one of the model's classes, so their numbers are used.")
+            self._categories = {number: number for number in categories.values()}
+
+    @classmethod
+    def find(cls, folder: Path, class_names: Mapping[int, str]) -> "Annotations | None":
+        found = []
+        for path in sorted(folder.rglob("[!.]*.[jJ][sS][oO][nN]")):
+            with explained(f"{path} is not JSON"):
+                content = json.loads("".join(lines(path)))
+            if isinstance(content, dict) and "annotations" in content:
+                found.append((path, content))
+        if len(found) > 1:
+            raise InputError(f"{folder} holds both {found[0][0].name} and {found[1][0].name}. Keep one set of labels.")
+        return cls(*found[0], folder, class_names) if found else None
+
+    def mean_average_precision(self, by_image: Mapping[Any, Found]) -> float | None:
+        """Over thresholds of intersection over union from 0.5 to 0.95, as pycocotools computes it."""
+        from pycocotools.coco import COCO
+        from pycocotools.cocoeval import COCOeval
+
+        results = [
+            {"image_id": image, "category_id": self._categories[kind], "bbox": [x, y, x2 - x, y2 - y], "score": score}
+            for image, found in by_image.items()
+            for (x, y, x2, y2), kind, score in zip(*(part.tolist() for part in found), strict=True)
+            if kind in self._categories
+        ]
+        if not results:
+            return 0.0
+        with explained(f"{self._path} could not be used as labels"), redirect_stdout(StringIO()):
+            truth = COCO()
+            truth.dataset = {"info": {}, **self._content}
+            truth.createIndex()
+            scoring = COCOeval(truth, truth.loadRes(results), "bbox")
+            scoring.params.imgIds = list(by_image)
+            scoring.evaluate()
+            scoring.accumulate()
+            scoring.summarize()
+        return float(scoring.stats[0]) if scoring.stats[0] >= 0 else None

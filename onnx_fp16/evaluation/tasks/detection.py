@@ -1,0 +1,107 @@
+"""Object detection, scored by matching fp16's boxes to fp32's, and by COCO's mean average precision."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from onnx_fp16.errors import InputError
+from onnx_fp16.evaluation.data.coco import Annotations
+from onnx_fp16.evaluation.data.images import images_in
+from onnx_fp16.evaluation.subject import Subject
+from onnx_fp16.evaluation.tasks.base import Case, Graphs, Measure, Task, feed_for, mean, path_of
+from onnx_fp16.libraries import explained, require
+from onnx_fp16.samples.readers.images import read_image
+
+_CONFIDENT = 0.5
+_SAME_OBJECT = 0.5
+"""The least intersection over union."""
+
+
+@dataclass(frozen=True)
+class Objects:
+    boxes: np.ndarray
+    """Left, top, right and bottom, in pixels."""
+    classes: np.ndarray
+    scores: np.ndarray
+
+    @property
+    def confident(self) -> "Objects":
+        kept = self.scores >= _CONFIDENT
+        return Objects(self.boxes[kept], self.classes[kept], self.scores[kept])
+
+
+class Detection(Task):
+    metrics: ClassVar = {
+        "map": Measure(needs_labels=True),
+        "box_agreement": Measure(needs_baseline=True),
+        "box_iou": Measure(needs_baseline=True),
+    }
+    output = "pred_boxes"
+
+    @classmethod
+    def suits(cls, subject: Subject, data: Any) -> bool:
+        path = path_of(data)
+        return {"logits", "pred_boxes"} <= set(subject.interface.outputs) and path is not None and path.is_dir()
+
+    def read(self, data: Any) -> list[Case]:
+        require("Evaluating a detector", "torch", "scipy", "pycocotools")
+        folder = path_of(data)
+        if folder is None or not folder.is_dir():
+            raise InputError(
+                "A detector is evaluated on a folder of images, with COCO labels in a .json if you have them."
+            )
+        self._images = self.preprocessor("image")
+        self._annotations = Annotations.find(folder, self.subject.class_names)
+        self.notes.append(f"Boxes with a score of {_CONFIDENT} or more are matched and listed.")
+        if self._annotations:
+            return [Case(file.relative_to(folder).as_posix(), file, n) for n, file in self._annotations.files.items()]
+        return [Case(file.relative_to(folder).as_posix(), file) for file in images_in(folder, "**/*")]
+
+    def answer(self, graphs: Graphs, case: Case) -> Objects:
+        """The model's own image processor knows how its scores and boxes are meant."""
+        import torch
+
+        image = read_image(case.given)
+        outputs = graphs.model(feed_for(self.subject, self._images.images([image])))
+        tensors = SimpleNamespace(**{name: torch.tensor(np.asarray(v, np.float32)) for name, v in outputs.items()})
+        with explained(f"The image processor of {self.subject.name} could not read the boxes"):
+            (found,) = self._images.image_processor.post_process_object_detection(
+                tensors, threshold=0.0, target_sizes=[(image.height, image.width)]
+            )
+        return Objects(*(found[name].numpy() for name in ("boxes", "labels", "scores")))
+
+    def score(self, metric: str, count: int, answers: Sequence[Objects], baseline: Sequence[Objects]) -> float | None:
+        if metric == "map":
+            assert self._annotations
+            found = {case.label: (a.boxes, a.classes, a.scores) for case, a in zip(self.cases, answers, strict=True)}
+            return self._annotations.mean_average_precision(found)
+        pairs = [(own.confident, other.confident) for own, other in zip(answers, baseline, strict=True)]
+        overlaps = [overlap for pair in pairs for overlap in matched_overlaps(*pair)]
+        if metric == "box_iou":
+            return mean(overlaps)
+        boxes = sum(len(objects.boxes) for pair in pairs for objects in pair)
+        return 2 * len(overlaps) / boxes if boxes else None
+
+    def shown(self, answer: Objects) -> str:
+        names = Counter(self.subject.class_names.get(n, f"class {n}") for n in answer.confident.classes.tolist())
+        return ", ".join(f"{count} {name}" for name, count in sorted(names.items())) or "nothing"
+
+    def differs(self, answer: Objects, baseline: Objects) -> bool:
+        own, other = answer.confident, baseline.confident
+        return len(matched_overlaps(own, other)) < max(len(own.boxes), len(other.boxes))
+
+
+def matched_overlaps(first: Objects, second: Objects) -> list[float]:
+    """The intersection over union of each pair of boxes of one class, in the pairing that overlaps most."""
+    from scipy.optimize import linear_sum_assignment
+
+    own, other = first.boxes[:, None].astype(np.float64), second.boxes[None].astype(np.float64)
+    shared = (np.minimum(own[..., 2:], other[..., 2:]) - np.maximum(own[..., :2], other[..., :2])).clip(0).prod(-1)
+    union = sum((boxes[..., 2:] - boxes[..., :2]).prod(-1) for boxes in (own, other)) - shared
+    overlaps = np.nan_to_num(shared / np.maximum(union, 1e-12)) * (first.classes[:, None] == second.classes[None])
+    paired = overlaps[linear_sum_assignment(overlaps, maximize=True)]
+    return paired[paired >= _SAME_OBJECT].tolist()

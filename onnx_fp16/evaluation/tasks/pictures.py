@@ -1,0 +1,166 @@
+"""Models whose answer is a picture: segmentation by mean IoU, and any other by PSNR."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from onnx_fp16.errors import InputError
+from onnx_fp16.evaluation.data import metadata, open_data
+from onnx_fp16.evaluation.data.batch import Options
+from onnx_fp16.evaluation.data.images import images_in, preparation
+from onnx_fp16.evaluation.subject import Subject
+from onnx_fp16.evaluation.tasks.base import Case, Graphs, Measure, Task, feed_for, mean, path_of
+from onnx_fp16.libraries import explained, require
+from onnx_fp16.samples.readers.images import read_image
+from onnx_fp16.samples.readers.npz import npz_files
+from onnx_fp16.verification.compare.psnr import psnr
+
+_COLUMNS = ("label", "mask", "target", "label_file_name", "mask_file_name", "target_file_name")
+_UNLABELLED = 255
+_CHANGED_PIXELS = 0.01
+_CHANGED_DECIBELS = 40.0
+
+
+class _PictureTask(Task):
+    """The data is a folder of images, perhaps with a metadata.csv that names a label image for each, or feeds."""
+
+    def usual_output(self) -> str:
+        outputs = self.subject.interface.outputs
+        return "logits" if "logits" in outputs else next(iter(outputs))
+
+    def read(self, data: Any) -> list[Case]:
+        folder, named = path_of(data), self.options.columns.label
+        if folder is None or not folder.is_dir() or npz_files(folder):
+            batches = open_data(data, self.subject, Options(1, self.options.columns)).batches
+            return [
+                Case(place, (batch.feed, row), None if batch.labels is None else batch.labels[row])
+                for batch in batches
+                for row, place in enumerate(batch.places)
+            ]
+        self._prepare = preparation(self.subject)
+        if not metadata.find(folder):
+            return [Case(file.relative_to(folder).as_posix(), file) for file in images_in(folder, "**/*")]
+        rows = metadata.rows(folder, [named] if named else _COLUMNS)
+        return [Case(row.name, row.file, metadata.file_in(folder, row.value, row.name)) for row in rows]
+
+    def answer(self, graphs: Graphs, case: Case) -> np.ndarray:
+        feed, row = (self._prepare(case.given), 0) if isinstance(case.given, Path) else case.given
+        values = np.asarray(graphs.model(feed_for(self.subject, feed))[self.output][row], np.float32)
+        if values.ndim not in (2, 3):
+            raise InputError(f"The output {self.output!r} is no picture. Choose another with --output-name.")
+        return self.picture(values if values.ndim == 3 else values[None], case)
+
+    @abstractmethod
+    def picture(self, values: np.ndarray, case: Case) -> np.ndarray:
+        """The answer for an output of [channels, height, width]."""
+
+    @staticmethod
+    def gives_picture(subject: Subject) -> bool:
+        takes = subject.interface.main
+        first = subject.interface.outputs.get("logits") or next(iter(subject.interface.outputs.values())) or ()
+        has_area = len(first) == 4 and tuple(first[2:]) != (1, 1)
+        return (
+            takes is not None and len(takes.shape) == 4 and (has_area or "predicted_depth" in subject.interface.outputs)
+        )
+
+
+class Segmentation(_PictureTask):
+    metrics: ClassVar = {"miou": Measure(needs_labels=True), "mask_agreement": Measure(needs_baseline=True)}
+
+    @classmethod
+    def suits(cls, subject: Subject, data: Any) -> bool:
+        return cls.gives_picture(subject) and "logits" in subject.interface.outputs
+
+    def picture(self, values: np.ndarray, case: Case) -> np.ndarray:
+        """The class of each pixel, at the size of the label if there is one."""
+        if len(values) == 1:  # One score decides between two classes.
+            is_probability = self.output in self.subject.interface.probabilities
+            values = np.concatenate([np.full_like(values, 0.5 * is_probability), values])
+        if case.label is not None and (size := _mask(case).shape) != values.shape[1:]:
+            require("Scaling masks", "scipy")
+            from scipy.ndimage import zoom
+
+            factors = np.divide(size, values.shape[1:])
+            values = np.stack([zoom(plane, factors, order=1, mode="nearest", grid_mode=True) for plane in values])
+        return np.where(np.isfinite(values.max(0)), values.argmax(0), -1).astype(np.int16)
+
+    def score(self, metric: str, count: int, answers: Sequence[Any], baseline: Sequence[Any]) -> float | None:
+        """The mean over the classes that occur, each counted over all pictures."""
+        shared: Counter[int] = Counter()
+        either: Counter[int] = Counter()
+        for case, own, other in zip(self.cases, answers, baseline, strict=True):
+            if metric == "miou":
+                label = _mask(case)
+                counted = (label != _UNLABELLED) & (label >= 0)
+                own, other = own[counted], label[counted]
+            shared += _pixels_by_class(own[own == other])
+            either += _pixels_by_class(other) + _pixels_by_class(own[own != other])
+        return mean([shared[kind] / pixels for kind, pixels in either.items()])
+
+    def shown(self, answer: np.ndarray) -> str:
+        largest = _pixels_by_class(answer).most_common(3)
+        return ", ".join(f"{n / answer.size:.0%} {self.subject.class_names.get(kind, kind)}" for kind, n in largest)
+
+    def differs(self, answer: np.ndarray, baseline: np.ndarray) -> bool:
+        return bool(np.mean(answer != baseline) > _CHANGED_PIXELS)
+
+
+class Restoration(_PictureTask):
+    metrics: ClassVar = {"psnr": Measure()}
+
+    @classmethod
+    def suits(cls, subject: Subject, data: Any) -> bool:
+        return cls.gives_picture(subject)
+
+    def picture(self, values: np.ndarray, case: Case) -> np.ndarray:
+        return values
+
+    def score(self, metric: str, count: int, answers: Sequence[Any], baseline: Sequence[Any]) -> float | None:
+        """Against the labels, or without them against fp32's picture, which then has no figure itself."""
+        if self.cases[0].label is None:
+            return None if answers is baseline else mean(list(map(_decibels, answers, baseline)))
+        return mean([_decibels(own, _target(case, own)) for case, own in zip(self.cases, answers, strict=True)])
+
+    def shown(self, answer: np.ndarray) -> str:
+        return f"values from {answer.min():.4g} to {answer.max():.4g}"
+
+    def differs(self, answer: np.ndarray, baseline: np.ndarray) -> bool:
+        return _decibels(answer, baseline) < _CHANGED_DECIBELS
+
+
+def _pixels_by_class(classes: np.ndarray) -> Counter[int]:
+    kinds, counts = np.unique(classes, return_counts=True)
+    return Counter(dict(zip(kinds.tolist(), counts.tolist(), strict=True)))
+
+
+def _mask(case: Case) -> np.ndarray:
+    label = case.label
+    if isinstance(label, Path):
+        from PIL import Image
+
+        with explained(f"{label} could not be read as an image"), Image.open(label) as image:
+            label = np.asarray(image)
+    if np.ndim(label) != 2 or label.dtype.kind not in "iub":
+        raise InputError(f"{case.place}: its label must hold one class number for each pixel, as a grey PNG does.")
+    return label.astype(np.int64)
+
+
+def _target(case: Case, answer: np.ndarray) -> np.ndarray:
+    """A label image has values from 0 to 1."""
+    label = case.label
+    if isinstance(label, Path):
+        image = read_image(label).convert("L" if len(answer) == 1 else "RGB")
+        label = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) / 255
+    if np.squeeze(label).shape != np.squeeze(answer).shape:
+        raise InputError(f"{case.place}: its label has shape {list(np.shape(label))}, not {list(answer.shape)}.")
+    return np.reshape(label, answer.shape).astype(np.float64)
+
+
+def _decibels(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The peak is 1 for a picture with values from about 0 to 1, and otherwise the range of its values."""
+    is_unit = expected.min() > -0.25 and 0.25 < expected.max() < 1.25
+    return psnr(actual, expected, 1.0 if is_unit else float(np.ptp(expected)) or 1.0)

@@ -1,0 +1,73 @@
+"""Speech or writing to text, scored by word and character error rates."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from onnx_fp16.errors import InputError, warn
+from onnx_fp16.evaluation.data import metadata
+from onnx_fp16.evaluation.subject import Subject
+from onnx_fp16.evaluation.tasks.base import Case, Graphs, Measure, Task, feed_for, path_of
+from onnx_fp16.evaluation.tasks.greedy import Greedy
+from onnx_fp16.libraries import require
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.readers.audio import read_audio
+
+_COLUMNS = ("transcription", "transcript", "text", "sentence", "caption")
+_SOUND_INPUTS = {"input_values", "input_features"}
+
+
+class Transcription(Task):
+    metrics: ClassVar = dict.fromkeys(("wer", "cer"), Measure(higher_is_better=False, needs_labels=True))
+
+    @classmethod
+    def suits(cls, subject: Subject, data: Any) -> bool:
+        folder = path_of(data)
+        if folder is None or not folder.is_dir():
+            return False
+        is_ctc = (
+            _SOUND_INPUTS & set(subject.interface.inputs) and len(subject.interface.outputs.get("logits") or ()) == 3
+        )
+        return bool(subject.encoder or (is_ctc and metadata.find(folder)))
+
+    def read(self, data: Any) -> list[Case]:
+        require("Measuring error rates", "jiwer")
+        folder, named = path_of(data), self.options.columns.label
+        if folder is None or not metadata.find(folder):
+            raise InputError("Error rates need a folder of files with a metadata.csv of file_name and transcription.")
+        self._greedy, self._words = Greedy(self.subject), self.preprocessor("text").tokenizer
+        reads_images = "pixel_values" in (self.subject.encoder or self.subject).interface.inputs
+        self._senses = self.preprocessor("image" if reads_images else "audio")
+        self._reads_images = reads_images
+        self.notes.append("Texts are compared in lower case and without punctuation.")
+        return [Case(row.name, row.file, row.value) for row in metadata.rows(folder, [named] if named else _COLUMNS)]
+
+    def answer(self, graphs: Graphs, case: Case) -> str:
+        values = self._senses.images([case.given]) if self._reads_images else self._sound(case)
+        if graphs.encoder:
+            tokens = self._greedy.answer(graphs, values, self._greedy.positions)
+            return str(self._words.decode(tokens, skip_special_tokens=True)).strip()
+        # A CTC model's tokenizer merges repeats and drops blanks.
+        scores = graphs.model(feed_for(self.subject, values))[self.output]
+        return str(self._words.decode(scores[0].argmax(-1).tolist())).strip()
+
+    def score(self, metric: str, count: int, answers: Sequence[str], baseline: Sequence[str]) -> float:
+        import jiwer
+
+        rate = jiwer.wer if metric == "wer" else jiwer.cer
+        return float(rate([plain(case.label) for case in self.cases], [plain(answer) for answer in answers]))
+
+    def shown(self, answer: str) -> str:
+        return answer
+
+    def _sound(self, case: Case) -> Feed:
+        wave, window = read_audio(case.given, self._senses.sampling_rate), self._senses.audio_window
+        if window and len(wave) > window:
+            warn(f"The model hears only the first {window // self._senses.sampling_rate} s of {case.place}.")
+        return self._senses.audio([wave])
+
+
+def plain(text: str) -> str:
+    """In lower case, without punctuation, and with single spaces."""
+    kept = (char for char in text.lower() if not unicodedata.category(char).startswith("P"))
+    return " ".join("".join(kept).split())
