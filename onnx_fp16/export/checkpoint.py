@@ -51,6 +51,8 @@ class Checkpoint:
             )
         if getattr(config, "quantization_config", None):
             raise InputError(f"{self.folder.name} is quantised. Export the model that it was made from.")
+        # timm may save the number of classes among the model's arguments, and transformers passes it a second time.
+        (getattr(config, "model_args", None) or {}).pop("num_classes", None)
         return config
 
     def load(self, auto_class: str) -> Any:

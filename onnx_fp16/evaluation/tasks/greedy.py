@@ -19,12 +19,13 @@ class Greedy:
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        generation = next((found for f in subject.folders if (found := f.read_json("generation_config.json"))), {})
+        files = (folder.read_json("generation_config.json") for folder in subject.folders)
+        generation: dict[str, Any] = next(filter(None, files), {})
         stated = (subject.settings.get("decoder") or {}, subject.settings, generation)
         self._settings: dict[str, Any] = {k: v for part in stated for k, v in part.items() if v is not None}
         self._ends = set(np.ravel(self._settings.get("eos_token_id", [])).tolist())
         inputs = subject.interface.inputs
-        self._cache_shapes = {name: spec.shape for name, spec in inputs.items() if name.startswith(PAST)}
+        self._cache_shapes = {name: spec.shape or () for name, spec in inputs.items() if name.startswith(PAST)}
         limits = (self._settings.get(key) for key in ("max_target_positions", "max_position_embeddings", "n_positions"))
         self.positions: int = next(filter(None, limits), _USUAL_POSITIONS)
 

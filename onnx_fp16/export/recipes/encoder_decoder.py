@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from transformers import EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import MoEModelOutput
 
 from onnx_fp16.export.axes import BATCH, set_axes, varying_axes
 from onnx_fp16.export.checkpoint import Checkpoint
@@ -75,7 +75,8 @@ def _decoder_step(model: Any) -> Computation:
         masks = {"attention_mask": feed["encoder_attention_mask"]} if "encoder_attention_mask" in feed else {}
         result = model(
             decoder_input_ids=feed["input_ids"],
-            encoder_outputs=BaseModelOutput(last_hidden_state=feed["encoder_hidden_states"]),
+            # This class has every field that a decoder may read, also one of a mixture of experts.
+            encoder_outputs=MoEModelOutput(last_hidden_state=feed["encoder_hidden_states"]),
             **masks,
             **cache.cache_argument(model, EncoderDecoderCache(own, cross)),
         )
