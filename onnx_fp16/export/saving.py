@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from onnx_fp16.errors import VerificationError
+from onnx_fp16.errors import VerificationError, warn
 from onnx_fp16.export.check import check_export
 from onnx_fp16.export.tracing import Exported
 from onnx_fp16.samples.for_folder import FolderSamples
@@ -23,6 +23,10 @@ def save_graph(exported: Exported, path: Path, opset: int | None) -> None:
     except VerificationError:
         if exported.fallback is None:
             raise
+        warn(
+            f"{path.name} takes one height and width only. The model's code branches on them, so that a graph with "
+            "dynamic ones was wrong at other sizes."
+        )
         save_graph(exported.fallback(), path, opset)
 
 

@@ -6,6 +6,7 @@ from itertools import islice
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.export.axes import Axes, varying_axes
+from onnx_fp16.export.symbolic_ints import symbolic_ints
 from onnx_fp16.export.tracing import Computation, Exported, trace
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.graph_file import GraphFile
@@ -59,7 +60,8 @@ def trace_with_free_picture(
     if not taken:
         return plain()
     try:
-        exported = trace(computation, taken[0], free)
+        with symbolic_ints(computation):
+            exported = trace(computation, taken[0], free)
     except InputError:
         return plain()
     return replace(exported, other_feeds=[*taken[1:], example], fallback=plain)

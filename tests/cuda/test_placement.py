@@ -1,9 +1,5 @@
 """Converted models on the real CUDA provider, over the stand-in libraries."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 
 from tests.cuda.models import CASES
@@ -12,12 +8,8 @@ from tests.stand_ins.placement import operators_on_cuda
 
 
 @pytest.fixture(scope="module")
-def on_cuda(stand_in_folder):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("LD_LIBRARY_PATH", str(stand_in_folder), prepend=os.pathsep)
-            pool.submit(int).result()  # Starts the process.
-        yield lambda model: pool.submit(operators_on_cuda, model.SerializeToString()).result()
+def on_cuda(over_stand_ins):
+    return lambda model: over_stand_ins(operators_on_cuda, model.SerializeToString())
 
 
 @pytest.mark.parametrize("verify", [False, True], ids=["unverified", "verified"])

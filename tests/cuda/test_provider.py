@@ -5,6 +5,10 @@ import json
 import numpy as np
 import pytest
 
+from onnx_fp16.errors import RunError
+from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.runtime.gpu import nvidia_gpu
+from onnx_fp16.runtime.portable import Portable
 from tests.kit import dense, matrix, normal, parse, save
 
 
@@ -94,3 +98,48 @@ def test_the_report_lists_the_device_and_the_nodes_on_the_cpu(stand_ins, listed_
     assert "clamp (Clip)" in report["cpu_nodes"]
     assert not any("MatMul" in node for node in report["cpu_nodes"])
     assert report["runtime"]["device"] == listed_gpu
+
+
+@pytest.mark.parametrize(
+    ("variable", "code", "named"),
+    [
+        ("STAND_IN_LAUNCH_ERROR", 209, "no kernels for the GPU's compute capability"),
+        ("STAND_IN_DRIVER_ERROR", 35, "driver 580 or later"),
+    ],
+    ids=["other GPU", "old driver"],
+)
+def test_doctor_names_the_remedy_and_not_the_machine(stand_ins, cli, monkeypatch, variable, code, named):
+    stand_ins()
+    monkeypatch.setenv(variable, str(code))
+    _, findings, _ = cli("doctor")
+    assert named in findings
+    assert "will simulate fp16" in findings
+    assert "hostname" not in findings
+
+
+def test_the_worker_starts_anew_after_a_cuda_fault(stand_ins, monkeypatch):
+    stand_ins()
+    monkeypatch.setenv("STAND_IN_LAUNCH_ERROR", "700")
+    model = Portable(parse("(float[4] x) => (float[4] y) { y = Add(x, x) }").SerializeToString())
+    session = Executor("cuda").open(model)
+    with pytest.raises(RunError, match="CUDA"):
+        session.run({"x": normal(4)})
+    assert not session.is_alive
+    assert Executor("cuda").open(model).is_alive
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "GPU-b"}, "Large"),
+        ({"CUDA_VISIBLE_DEVICES": "1,0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "Large"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, None),
+        ({}, "Small or Large"),
+    ],
+)
+def test_the_gpu_is_named_as_cuda_counts(listed_gpu, tmp_path, monkeypatch, settings, name):
+    (tmp_path / "bin/nvidia-smi").write_text("#!/bin/sh\necho 'Small, GPU-aaaa'\necho 'Large, GPU-bbbb'\n")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for variable, value in settings.items():
+        monkeypatch.setenv(variable, value)
+    assert nvidia_gpu() == name

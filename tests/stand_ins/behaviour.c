@@ -13,8 +13,21 @@ int stand_in_succeed(void) { return OK; }
 const char *stand_in_describe(void) { return "an error of the stand-in libraries"; }
 int stand_in_create(void **handle) { *handle = malloc(1); return OK; }
 
-/* The device: one of compute capability 8.0. */
-int cudaGetDeviceCount(int *count) { *count = 1; return OK; }
+/* Each library counts its calls that would keep a GPU busy. */
+static long calls;
+int stand_in_count(void) { calls++; return OK; }
+long stand_in_calls(void) { return calls; }
+
+static int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
+/* With STAND_IN_LAUNCH_ERROR=209, every kernel fails to launch with that code. */
+static int last_error;
+int stand_in_launch(void) { calls++; return last_error = setting("STAND_IN_LAUNCH_ERROR", OK); }
+int cudaGetLastError(void) { int error = last_error; last_error = OK; return error; }
+
+/* The device. STAND_IN_SM=86 sets its compute capability, and STAND_IN_DRIVER_ERROR=35 puts it out of reach. */
+int cudaGetDeviceCount(int *count) { *count = 1; return setting("STAND_IN_DRIVER_ERROR", OK); }
+int cudaSetDevice(void) { return setting("STAND_IN_DRIVER_ERROR", OK); }
 int cudaGetDevice(int *number) { *number = 0; return OK; }
 int cudaRuntimeGetVersion(int *version) { *version = 13000; return OK; }
 SAME_AS(cudaRuntimeGetVersion, cudaDriverGetVersion);
@@ -37,10 +50,11 @@ struct properties {
 };
 
 int cudaGetDeviceProperties(struct properties *device) {
+    int capability = setting("STAND_IN_SM", 80);
     *device = (struct properties){
         .name = "stand-in", .memory = DEVICE_BYTES, .shared_memory = 48 << 10, .registers = 1 << 16, .warp = 32,
         .block_threads = 1024, .block = {1024, 1024, 64}, .grid = {INT32_MAX, UINT16_MAX, UINT16_MAX},
-        .major = 8, .processors = 64, .processor_threads = 2048,
+        .major = capability / 10, .minor = capability % 10, .processors = 64, .processor_threads = 2048,
     };
     return OK;
 }
@@ -54,9 +68,9 @@ SAME_AS(cudaMalloc, cudaMallocHost);
 SAME_AS(cudaMalloc, cudaHostAlloc);
 int cudaFree(void *memory) { free(memory); return OK; }
 SAME_AS(cudaFree, cudaFreeHost);
-int cudaMemcpy(void *target, const void *source, size_t size) { memmove(target, source, size); return OK; }
+int cudaMemcpy(void *target, const void *source, size_t size) { memmove(target, source, size); return stand_in_count(); }
 SAME_AS(cudaMemcpy, cudaMemcpyAsync);
-int cudaMemset(void *target, int byte, size_t size) { memset(target, byte, size); return OK; }
+int cudaMemset(void *target, int byte, size_t size) { memset(target, byte, size); return stand_in_count(); }
 SAME_AS(cudaMemset, cudaMemsetAsync);
 
 /* Streams: all work is done at once, and none is being captured. */

@@ -27,6 +27,7 @@ LIBRARIES = {
     "libnvinfer.so.10": r"(create|get)(Infer|Plugin)",
     "libnvonnxparser.so.10": r"\w*NvOnnxParser",
 }
+_WORK = r"cublas\w*([Gg]emm\w*|Matmul)|cudnn\w*(Forward\w*|Execute|ReduceTensor|AddTensor)|cudaMem(cpy|set)\w*"
 BEHAVIOUR = Path(__file__).with_name("behaviour.c")
 
 
@@ -66,7 +67,7 @@ def _link(library, names, is_versioned):
     """The linker gives each function that behaviour.c lacks one of its general bodies."""
     with tempfile.TemporaryDirectory() as temporary:
         script = Path(temporary, "library.ld")
-        exported = "".join(f"{name}; " for name in ["stand_in_succeed", *names])  # The list may not be empty.
+        exported = "".join(f"{name}; " for name in ["stand_in_calls", *names])
         defaults = "".join(f"EXTERN({name}) PROVIDE({name} = {_body(name)});\n" for name in names)
         script.write_text(f"{defaults}VERSION {{ {library.name * is_versioned} {{ global: {exported}local: *; }}; }}")
         _output("gcc", "-shared", "-fPIC", "-w", f"-Wl,-soname={library.name}", "-o", library, BEHAVIOUR, script)
@@ -75,6 +76,10 @@ def _link(library, names, is_versioned):
 def _body(name):
     if re.fullmatch(r"cu(da|blas|dnn)Get\w*(Error|Status)(Name|String)", name) and "Last" not in name:
         return "stand_in_describe"
+    if re.fullmatch(r"(__)?cudaLaunch(Cooperative)?Kernel(ExC)?", name):
+        return "stand_in_launch"
+    if re.fullmatch(_WORK, name):
+        return "stand_in_count"
     return "stand_in_create" if re.match(r"cu(da|blas|dnn)\w*Create", name) else "stand_in_succeed"
 
 

@@ -3,8 +3,10 @@
 import ctypes.util
 import functools
 import importlib.metadata
+import multiprocessing
 import os
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -43,6 +45,16 @@ def stand_ins(stand_in_folder, tmp_path, monkeypatch):
 
     yield install
     release_worker()
+
+
+@pytest.fixture(scope="module")
+def over_stand_ins(stand_in_folder):
+    """Calls a function in a process that finds the stand-ins."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LD_LIBRARY_PATH", str(stand_in_folder), prepend=os.pathsep)
+            pool.submit(int).result()  # Starts the process.
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
 @pytest.fixture

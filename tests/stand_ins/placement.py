@@ -1,5 +1,7 @@
-"""What the CUDA provider makes of a model as it loads it. For a process that finds NVIDIA's libraries."""
+"""What the CUDA provider makes of a model as it loads and runs it. For a process that finds NVIDIA's libraries."""
 
+import ctypes
+import os
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -25,3 +27,38 @@ def operators_on_cuda(serialised):
         assert session.get_providers()[0] == CUDA
         loaded = onnx.load(options.optimized_model_filepath)
     return Counter("Memcpy" if node.op_type.startswith("Memcpy") else node.op_type for node in walk.nodes(loaded.graph))
+
+
+def calls_of_one_run(model, feed):
+    """Kernel launches, cuBLAS and cuDNN computations, and copies. The first run also prepares, so the second counts."""
+    session = _session(model)
+    halves = {value.name for value in session.get_inputs() if value.type == "tensor(float16)"}
+    feed = {name: value.astype("float16") if name in halves else value for name, value in feed.items()}
+    session.run(None, feed)
+    before = _calls_so_far()
+    session.run(None, feed)
+    return _calls_so_far() - before
+
+
+def refused_feeds(model, feeds, capability):
+    """The keys of the feeds on which a GPU of this compute capability raises, each with the message."""
+    os.environ["STAND_IN_SM"] = str(capability)
+    session, refused = _session(model), {}
+    for key, feed in feeds.items():
+        try:
+            session.run(None, feed)
+        except Exception as error:
+            refused[key] = str(error)[-120:]
+    return refused
+
+
+def _session(model):
+    onnxruntime.set_default_logger_severity(4)
+    session = onnxruntime.InferenceSession(model, providers=[CUDA], enable_fallback=0)
+    assert session.get_providers()[0] == CUDA
+    return session
+
+
+def _calls_so_far():
+    libraries = ("libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9")
+    return sum(ctypes.CDLL(name).stand_in_calls() for name in libraries)

@@ -68,16 +68,9 @@ def gated(cut="split", width=2560, **swap):
 
 
 @pytest.mark.parametrize("cut", CUTS)
-def test_cuda_only_fusion_is_left_out_and_reported_without_cuda(cut):
-    result = fused(gated(cut), {"x": normal(1, 2, 2560)})
-    assert "BiasSplitGelu" not in result.ops
-    assert "only CUDA" in result.left_out["BiasSplitGelu"]
-
-
-@pytest.mark.parametrize("cut", CUTS)
-def test_gated_gelu_becomes_one_node_with_cuda(cut, tmp_path):
-    result, given = fused(gated(cut), has_cuda=True), {"x": normal(1, 2, 2560)}
-    assert (result.ops, result.left_out) == ({"BiasSplitGelu": 1}, {})
+def test_gated_gelu_becomes_one_node(cut, tmp_path):
+    result, given = fused(gated(cut)), {"x": normal(1, 2, 2560)}
+    assert result.ops == {"BiasSplitGelu": 1}
     optimize(result.model, tmp_path / "half.onnx", OptimizationConfig(verify=False))
     with simulated_session(tmp_path / "half.onnx") as session:
         np.testing.assert_allclose(session.run(None, given)[0], run(gated(cut), given)[0], rtol=5e-3, atol=1e-2)
@@ -86,4 +79,4 @@ def test_gated_gelu_becomes_one_node_with_cuda(cut, tmp_path):
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("change", [{"width": 64}, {"left": "right", "right": "left"}], ids=["width", "halves swapped"])
 def test_gated_gelu_that_the_kernel_does_not_compute_is_left_alone(cut, change):
-    assert "BiasSplitGelu" not in fused(gated(cut, **change), has_cuda=True).ops
+    assert "BiasSplitGelu" not in fused(gated(cut, **change)).ops
