@@ -1,0 +1,66 @@
+"""A model that is run in segments gives the same figures, and never has all its weights loaded."""
+
+import numpy as np
+import pytest
+
+from onnx_fp16.runtime import segments
+from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.storage.reader import load
+from onnx_fp16.storage.scratch import scratch_space
+from onnx_fp16.verification import loading
+from tests.kit import matrix, normal, parse
+
+LAYERS, WIDTH = 12, 64
+WEIGHTS = {f"w{at}": matrix(WIDTH, WIDTH, seed=at) for at in range(LAYERS)}
+
+
+def layers(prefix):
+    """Each layer also reads the first value, which must therefore cross every cut."""
+    names = ["x", *(f"{prefix}{at}" for at in range(LAYERS))]
+    steps = (f"{n}p = MatMul({names[at]}, w{at})  {n}t = Tanh({n}p)  {n} = Add({n}t, x)" for at, n in enumerate(names[1:]))
+    return " ".join(steps), names[-1]
+
+
+def chain():
+    body, last = layers("h")
+    return parse(f"(float[N,64] x) => (float[N,64] {last}) {{ {body} }}", **WEIGHTS), [{"x": normal(4, WIDTH)}]
+
+
+def merged():
+    (first, a), (second, b) = layers("a"), layers("b")
+    text = f"""(float[N,64] x, bool[1] flag) => (float[N,64] y) {{
+        y = If<then_branch = one () => (float[N,64] {a}) {{ {first} }},
+               else_branch = two () => (float[N,64] minus) {{ {second} minus = Neg({b}) }}>(flag)
+    }}"""
+    return parse(text, **WEIGHTS), [{"x": normal(4, WIDTH), "flag": np.array([flag])} for flag in (True, False)]
+
+
+@pytest.mark.parametrize("case", [chain, merged])
+def test_segments_bound_what_is_loaded_and_change_no_figure(case, convert, monkeypatch):
+    model, feeds = case()
+    whole, report = convert(model, feeds, probes=False)
+
+    budget, loaded, really_open = 2 * 4 * WIDTH**2, [], Executor.open
+
+    def open_session(executor, portable, **options):
+        loaded.append(portable.bulk.weights)
+        return really_open(executor, portable, **options)
+
+    monkeypatch.setattr(Executor, "open", open_session)
+    for module, name in ((segments, "SEGMENT_BYTES"), (segments, "_SMALLEST_SEGMENT_BYTES"), (loading, "SEGMENT_BYTES")):
+        monkeypatch.setattr(module, name, budget)
+    in_parts, report_in_parts = convert(model, feeds, probes=False)
+
+    assert max(loaded) < 5 * WIDTH**2
+    assert (in_parts, report_in_parts.outputs) == (whole, report.outputs)
+    assert any("in segments" in note for note in report_in_parts.notes)
+    assert not any("in segments" in note for note in report.notes)
+
+
+def test_a_container_with_little_memory_gets_smaller_segments(monkeypatch):
+    monkeypatch.setattr(segments, "_SMALLEST_SEGMENT_BYTES", 1)
+    with scratch_space() as scratch:
+        model = load(chain()[0], scratch).model
+        assert segments.cut(model) is None
+        monkeypatch.setattr(segments, "available_bytes", lambda: 4 * 3 * 4 * WIDTH**2)
+        assert len(segments.cut(model).stages) == LAYERS / 3
