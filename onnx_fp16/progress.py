@@ -13,6 +13,10 @@ Listener = Callable[[str, int, int | None], None]
 _listener: ContextVar[Listener | None] = ContextVar("progress_listener", default=None)
 
 
+class Stage(str):
+    """The name of a stage, as opposed to an activity within one."""
+
+
 def advance(activity: str, done: int = 0, total: int | None = None) -> None:
     """Say what the run is doing now."""
     if listener := _listener.get():
@@ -37,7 +41,7 @@ class Stopwatch:
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
-        advance(stage)
+        advance(Stage(stage))
         start = time.perf_counter()
         try:
             yield

@@ -1,5 +1,6 @@
 """Small models from `onnx.parser` text, and ways to look at the results."""
 
+import re
 import subprocess
 import sys
 
@@ -86,3 +87,8 @@ def command(*arguments, **options):
     """Run `onnx-fp16` in a process of its own."""
     line = [sys.executable, "-m", "onnx_fp16", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, check=False, timeout=900, **options)
+
+
+def messages(stderr):
+    """What a command said on stderr, without its lines of progress."""
+    return re.sub(r"(?m)^\[ *\d+ s\] .*\n", "", stderr)

@@ -57,23 +57,29 @@ def _plain_lines() -> Iterator[None]:
 
 
 class _Log:
-    """Each stage gets a line when it begins. One that comes back soon, as in a search, does not get another."""
+    """Each stage gets a line when it begins, unless it has just had one, as in a search.
+
+    What goes on within a stage gets a line only once it has taken a while.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._start = self._last_line = time.monotonic()
+        self._start = self._last_line = self._began = time.monotonic()
         self._stage = self._state = ""
         self._printed_at: dict[str, float] = {}
 
     def note(self, activity: str, done: int, total: int | None) -> None:
-        stage = activity.partition(":")[0]  # What follows a colon is a detail that keeps changing.
-        is_new = stage != self._stage and time.monotonic() - self._printed_at.get(stage, -math.inf) > HEARTBEAT / 4
+        stage, now = activity.partition(":")[0], time.monotonic()  # What follows a colon keeps changing.
+        if stage != self._stage:
+            self._began = now
         self._stage, self._state = stage, f"{activity} ({done} of {total})" if total and done else activity
-        if is_new:
+        if isinstance(activity, progress.Stage) and now - self._printed_at.get(stage, -math.inf) > HEARTBEAT / 4:
             self._print()
 
     def repeat_if_silent(self) -> None:
-        if self._state and time.monotonic() - self._last_line >= HEARTBEAT:
+        now = time.monotonic()
+        is_unannounced = self._stage not in self._printed_at and now - self._began >= HEARTBEAT / 10
+        if self._state and (is_unannounced or now - self._last_line >= HEARTBEAT):
             self._print()
 
     def _print(self) -> None:

@@ -59,7 +59,7 @@ def convert(workspace: Workspace, graph: Optimised, findings: Findings, like: Pa
 def written(workspace: Workspace, graph: Optimised, findings: Findings, plan: Plan, like: Path) -> Candidate:
     """The file gets the name of `like`, in a new folder beside it."""
     with workspace.stage("convert"):
-        model = apply(workspace, graph, plan)
+        model = apply(workspace, graph.planner.flow.model, plan)
     with workspace.stage("write"):
         path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=like.parent)) / like.name
         size = write(model, path, workspace.config.external_data)
@@ -72,9 +72,9 @@ def discard_all(like: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def apply(workspace: Workspace, graph: Optimised, plan: Plan) -> ModelProto:
+def apply(workspace: Workspace, source: ModelProto, plan: Plan) -> ModelProto:
     """The converted model in memory, from the converter that the settings name."""
-    arguments = (graph.planner.flow.model, plan, workspace.target, workspace.scratch)
+    arguments = (source, plan, workspace.target, workspace.scratch)
     uses_library = workspace.config.fp16 and workspace.config.converter != "native"
     model = apply_with_library(*arguments) if uses_library else apply_plan(*arguments)
     split_tensors(model, plan.split, workspace.target.half, workspace.scratch)

@@ -12,11 +12,11 @@ from onnx_fp16.pipeline.optimised import optimise
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.plan import Findings
+from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.beyond_samples import keep_state_updates, repair_probes
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.long_sums import widen_long_sums
 from onnx_fp16.tuning.repair import Repaired, repair
-from onnx_fp16.tuning.trials import Bench
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.verdict import Verdict
 
@@ -61,8 +61,10 @@ class _Attempts:
         assert verdict
         if not (verdict.needs_repair or verdict.missed) or (search is repair_probes and candidate.fails):
             return candidate
-        bench = Bench(graph.planner, self.judge, partial(apply, workspace, graph), self.deadline)
-        with workspace.stage("repair"):
+        with (
+            workspace.stage("repair"),
+            Bench(graph.planner, self.judge, partial(apply, workspace), self.deadline) as bench,
+        ):
             found = search(bench, candidate.findings, verdict)
         best = candidate
         if found.findings is not candidate.findings:

@@ -30,6 +30,8 @@ class Executor:
     """Paths of libraries with custom operators."""
     time_limit: float | None = None
     """Seconds for each run of a model. Without it, the limit follows from the sizes of the model and the feed."""
+    shares_memory: bool = False
+    """Whether sessions take their activations from one pool. Otherwise each holds its own peak until it is closed."""
 
     def open(self, model: Portable, *, timed: bool = False) -> Session:
         """Load a model. For one that is to be `timed`, no latency is given up to save memory."""
@@ -46,7 +48,7 @@ class Executor:
             return ""
 
     def _settings(self, timed: bool) -> tuple[Any, ...]:
-        return tuple(Settings(self.provider, self.as_deployed, self.tf32, self.op_libraries, timed))
+        return tuple(Settings(self.provider, self.as_deployed, self.tf32, self.op_libraries, timed, self.shares_memory))
 
 
 class Phase(NamedTuple):

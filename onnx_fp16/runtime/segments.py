@@ -82,9 +82,16 @@ def cut(model: ModelProto, weightless: Collection[str] = (), growth: float = 1) 
     return _Cutter(model, sizes, budget).side(model.graph) if total > _ONE_PIECE * budget else None
 
 
+def cut_at(model: ModelProto, borders: Collection[int]) -> list[Segment]:
+    """Segments that begin at these positions among the main graph's nodes, or as soon after them as is possible."""
+    starts = {walk.key(model.graph.node[at]) for at in borders}
+    stages = _Cutter(model, {}, budget=1, starts=starts).side(model.graph).stages
+    return [stage for stage in stages if isinstance(stage, Segment)]  # Without sizes, no If is opened.
+
+
 class _Cutter:
-    def __init__(self, model: ModelProto, sizes: dict[str, int], budget: int) -> None:
-        self.model, self.sizes, self.budget = model, sizes, budget
+    def __init__(self, model: ModelProto, sizes: dict[str, int], budget: int, starts: Collection[str] = ()) -> None:
+        self.model, self.sizes, self.budget, self.starts = model, sizes, budget, starts
         self.stored = stored_tensors(model)
         self.types = types.infer_types(model, stored=self.stored)
         self.declared = {value.name: value for value in model.graph.input}
@@ -113,7 +120,9 @@ class _Cutter:
             if outputs or also:
                 stages.append(self.segment(nodes[start:end], [*outputs, *also]))
 
+        is_due = False
         for at, node in enumerate(nodes):
+            is_due |= walk.key(node) in self.starts
             needed = self.weights_of(node)
             may_cut = at > held_back_until or at == 0
             if may_cut and self.should_open(node, needed):
@@ -123,9 +132,9 @@ class _Cutter:
                 start, held, size = at + 1, set(), 0
                 continue
             added = self.size(needed - held)
-            if may_cut and size and added and size + added > self.budget:
+            if may_cut and (is_due or (size and added and size + added > self.budget)):
                 close(at)
-                start, held, size, added = at, set(), 0, self.size(needed)
+                start, held, size, added, is_due = at, set(), 0, self.size(needed), False
             held |= needed
             size += added
             for name in node.output:

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     tf32: bool
     op_libraries: tuple[str, ...]
     timed: bool
+    shares_memory: bool
 
 
 class Worker:
@@ -49,7 +50,7 @@ class Worker:
 
     def open(self, number: int, model: bytes | str, folder: str | None, settings: tuple[Any, ...]) -> list[str] | None:
         """Returns the nodes that a GPU provider leaves to the CPU."""
-        provider, as_deployed, tf32, op_libraries, timed = Settings(*settings)
+        provider, as_deployed, tf32, op_libraries, timed, shares_memory = Settings(*settings)
         options = self.ort.SessionOptions()
         options.log_severity_level = 4
         for library in op_libraries:
@@ -62,6 +63,9 @@ class Worker:
             # Nodes then run in the graph's order, and weights stay mapped from their files.
             options.execution_order = self.ort.ExecutionOrder.PRIORITY_BASED
             options.add_session_config_entry("session.disable_prepacking", "1")
+        if shares_memory:
+            _register_shared_arena()
+            options.add_session_config_entry("session.use_env_allocators", "1")
         if folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         if provider == "cpu":
@@ -149,6 +153,14 @@ def _diverted_stderr() -> Iterator[IO[bytes]]:
         finally:
             os.dup2(saved, 2)
             os.close(saved)
+
+
+@cache
+def _register_shared_arena() -> None:
+    import onnxruntime as ort
+
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
 
 
 @cache

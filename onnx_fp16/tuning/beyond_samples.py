@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 
 from onnx_fp16.graph.flow import Step
 from onnx_fp16.graph.operators import MATRIX
 from onnx_fp16.precision.plan import Findings, Keep
 from onnx_fp16.samples.scenario import Stream
+from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.repair import Repaired, Search
-from onnx_fp16.tuning.trials import Bench, OutOfRuns, Trials
+from onnx_fp16.tuning.trials import OutOfRuns, Trials
 from onnx_fp16.verification.verdict import Verdict
 
 _GROSS = 5  # Tolerances. Below this a probe may just be a harder input; above it, something has broken.
@@ -41,7 +43,7 @@ def keep_state_updates(bench: Bench, findings: Findings, verdict: Verdict) -> Re
     if not kept:
         return Repaired(findings, 0)
     before, wider = verdict.outcome.as_if_binding(drifting), findings.keeping(kept)
-    after_score = bench.judge.compare(bench.apply(planner.plan(wider)), list(before.by_sample)).score
+    after_score = bench.outcome(planner.plan(wider), list(before.by_sample), math.inf).score
     return Repaired(wider if after_score <= max(1, before.score / 2) else findings, 1)
 
 

@@ -11,8 +11,9 @@ from contextlib import suppress
 
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.rules.sums import sums_longer_than
+from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.repair import Repaired
-from onnx_fp16.tuning.trials import Bench, OutOfRuns, Trials
+from onnx_fp16.tuning.trials import OutOfRuns, Trials
 from onnx_fp16.verification.verdict import AIM, Verdict
 
 _WORTHWHILE = 1.5  # Unless fp32 in all sums divides the error by this, the sums are not its cause.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -10,9 +9,9 @@ from onnx_fp16.graph.flow import Step
 from onnx_fp16.graph.operators import SIZES
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.precision.planner import Planner
+from onnx_fp16.verification.evidence import Sample
 
 _UNBOUNDED = 1e6  # Stands for the score of a NaN.
-_WIDEST_SPREAD = 8
 _ALL_STEPS = 0.02  # What all nodes cost together, beside 1 for the weights and 1 for the matrix work.
 
 
@@ -36,8 +35,9 @@ class Piece:
     units: tuple[Unit, ...]
     score: float
     """The judge's score with this piece alone in fp16, on the worst sample."""
-    best_score: float = math.inf
-    """The same on the best sample."""
+    spread: float = 1.0
+    """How many times higher that is than on the best sample. A small piece takes this from the one that it is in."""
+    worst_sample: Sample | None = None
 
     def risk(self, floor: float) -> float:
         """The square of the score to expect on other inputs, since rounding errors add up in squares.
@@ -47,9 +47,7 @@ class Piece:
         An error that differs much between samples is being amplified by the model, and will be more so
         on some other input: piper's flow gives 3e-3 to 2e-2 on four phrases, and 6e-2 on a fifth.
         """
-        worst = min(self.score, _UNBOUNDED)
-        spread = min(max(worst / self.best_score, 1), _WIDEST_SPREAD) if self.best_score else 1
-        return max(worst**2 - floor**2, 0.0) * spread**2
+        return max(min(self.score, _UNBOUNDED) ** 2 - floor**2, 0.0) * self.spread**2
 
     @property
     def has_weights(self) -> bool:

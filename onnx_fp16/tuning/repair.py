@@ -21,13 +21,14 @@ from __future__ import annotations
 import bisect
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx_fp16.precision.mixed import LEFT
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.work import in_half, matrix_steps
+from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece, total_cost
-from onnx_fp16.tuning.trials import Bench, OutOfRuns, Trials
+from onnx_fp16.tuning.trials import OutOfRuns, Trials
 from onnx_fp16.verification.verdict import AIM, Verdict
 
 _FORECAST = 0.7  # The score that the pieces left in the half type may be expected to give on other inputs.
@@ -164,7 +165,7 @@ class Search:
             # Splitting gains most where a piece is both harmful and dear.
             piece = max(harmful, key=lambda piece: min(self.risk([piece]), 1) * piece.cost)
             pieces.remove(piece)
-            pieces += map(self.trials.measure_alone, piece.halves())
+            pieces += self.split(piece)
         return sorted(pieces, key=lambda piece: -self.risk([piece]) / piece.cost)
 
     def choose(self, pieces: list[Piece]) -> tuple[int, _Goal]:
@@ -221,15 +222,24 @@ class Search:
             if accept_if_good(trials.keeping(others, with_rounded_weights), piece):
                 exact = others
             elif self.can_split(piece) and trials.runs_left > 3 * (len(untried) + 2):  # Each piece may take 3 runs.
-                halves = [trials.measure_alone(units) for units in piece.halves()]
+                halves = self.split(piece)
                 exact = others + halves
                 untried += halves
                 self.best = trials.keeping(exact, with_rounded_weights)
             elif piece.has_weights:
-                weights_alone = trials.measure_alone(piece.units, weights_only=True)
+                weights_alone = trials.measure_alone(piece.units, piece, weights_only=True)
                 if accept_if_good(trials.keeping(others, [*with_rounded_weights, piece]), weights_alone):
                     exact = others
                     with_rounded_weights.append(piece)
+
+    def split(self, piece: Piece) -> list[Piece]:
+        """Its two halves, measured. The later comes first, since it is the quicker to run."""
+        earlier, later = piece.halves()
+        measured = self.trials.measure_alone(later, piece)
+        is_harmless = measured.risk(self.floor) <= _NEGLIGIBLE**2 and measured.score < piece.score / 8
+        if is_harmless and piece.worst_sample:  # Then the other half has all of the error.
+            return [replace(piece, units=earlier), measured]
+        return [self.trials.measure_alone(earlier, piece), measured]
 
     def can_split(self, piece: Piece) -> bool:
         return len(piece.units) > 1 and piece.cost > self.least_cost_to_split

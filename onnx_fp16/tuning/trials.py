@@ -3,77 +3,78 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-
-from onnx import ModelProto
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from onnx_fp16.precision.plan import Findings, Keep, Plan
-from onnx_fp16.precision.planner import Planner
 from onnx_fp16.progress import advance
-from onnx_fp16.tuning.deadline import Deadline
+from onnx_fp16.report.text import figure_text, share_text
+from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece, Unit, find_units
 from onnx_fp16.verification.evidence import Sample
-from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.outcome import Outcome
-from onnx_fp16.verification.workload import measure_work
 
-ApplyPlan = Callable[[Plan], ModelProto]
+_AS_GOOD = 0.75  # A sample whose score is within this factor of another's can stand in for it.
+_WIDEST_SPREAD = 8
+_OWN_SPREAD = 0.1  # A piece of at least this cost is measured on a second sample.
 
 
 class OutOfRuns(Exception):
     """The budget of runs is spent, or the time is up."""
 
 
-@dataclass(frozen=True)
-class Bench:
-    """What every search needs to try a plan."""
-
-    planner: Planner
-    judge: Judge
-    apply: ApplyPlan
-    deadline: Deadline
-
-
 class Trials:
     def __init__(self, bench: Bench, findings: Findings, first: Outcome) -> None:
         """`first` is the outcome of the plan that is made from `findings` alone."""
-        planner, judge = bench.planner, bench.judge
-        self.planner, self.findings, self.judge, self.apply = planner, findings, judge, bench.apply
-        self._deadline = bench.deadline
-        self.units = find_units(planner, planner.plan(findings), measure_work(judge, planner.flow))
-        self.budget, self.runs = planner.config.repair_runs, 0
+        self._bench, self.findings = bench, findings
+        self.planner, self.judge = bench.planner, bench.judge
+        self.units = find_units(self.planner, self.planner.plan(findings), bench.workload.work)
+        self.budget, self.runs = self.planner.config.repair_runs, 0
+        self._best, self._start = _Standing(first.score, 0.0), time.monotonic()
+        self._needs_all = bool(first.fault)
+        """Whether no one sample is known to show the fault."""
         if first.fault:
-            self._all_samples = self._worst_and_best = judge.evidence.everything
+            self._all_samples = self._telling = self.judge.evidence.everything
             return
         scores = first.scores()
         # Rollouts and probes are long, and more fp32 does not spoil one that passed. The final check runs them all.
         self._all_samples = [sample for sample, score in scores.items() if score > 1 or not sample.is_derived]
-        with_error = [sample for sample in self._all_samples if scores[sample] > 0]
-        self._worst_and_best = list(dict.fromkeys(with_error[:1] + with_error[-1:]))
-        if first.pooled_score > max(scores.values()):  # A gate may need all the rows to see the damage.
-            self._worst_and_best = self._all_samples
+        self._needs_all = first.pooled_score > max(scores.values())  # A gate may need all the rows to see the damage.
+        with_error = {sample: scores[sample] for sample in self._all_samples if scores[sample] > 0}
+        self._telling = self._all_samples if self._needs_all else _worst_and_best(with_error)
 
     @property
     def runs_left(self) -> int:
         return self.budget - self.runs
 
-    def measure_alone(self, units: Sequence[Unit], weights_only: bool = False) -> Piece:
-        """The error of these units in the half type, with all others in fp32.
+    def measure_alone(self, units: Sequence[Unit], within: Piece, weights_only: bool = False) -> Piece:
+        """The error of these units in the half type, with all others in fp32. They are a part of the piece `within`.
 
         With `weights_only` they compute in fp32 too, but from rounded weights.
         """
-        inside = set(units)
+        piece, inside = Piece(tuple(units), 0.0), set(units)
         others = Piece(tuple(unit for unit in self.units if unit not in inside), 0.0)
-        with_rounded_weights = [Piece(tuple(units), 0.0)] if weights_only else []
-        plan = self.planner.plan(self.keeping([others], with_rounded_weights), join=False)
-        outcome = self._run(plan, self._worst_and_best)
-        best = max(min(outcome.scores().values(), default=outcome.score), outcome.pooled_score)
-        return Piece(tuple(units), outcome.score, best)
+        plan = self.planner.plan(self.keeping([others], [piece] if weights_only else []), join=False)
+        if within.worst_sample and (weights_only or piece.cost < _OWN_SPREAD):
+            return replace(within, units=piece.units, score=self._run(plan, [within.worst_sample]).score)
+
+        outcome = self._run(plan, self._telling)
+        scores = outcome.scores()
+        best = max(min(scores.values(), default=outcome.score), outcome.pooled_score)
+        spread = min(outcome.score / best, _WIDEST_SPREAD) if 0 < best < math.inf else 1
+        worst_sample = None if self._needs_all else next(iter(scores), None)
+        return Piece(piece.units, outcome.score, spread, worst_sample)
 
     def score(self, findings: Findings, give_up_above: float = math.inf) -> float:
         """On every sample."""
-        return self._run(self.planner.plan(findings), self._all_samples, give_up_above).score
+        plan = self.planner.plan(findings)
+        outcome = self._run(plan, self._all_samples, give_up_above)
+        if len(outcome.by_sample) == len(self._all_samples):
+            in_fp32 = sum(unit.weights for unit in self.units if (keep := plan.kept.get(unit.keys[0])) and keep.exact)
+            self._best = min(self._best, _Standing(outcome.score, in_fp32), key=_Standing.rank)
+        return outcome.score
 
     def keeping(self, exact: Iterable[Piece], with_rounded_weights: Iterable[Piece] = ()) -> Findings:
         """The findings, with all these pieces computing in fp32. Only the `exact` ones store their weights in it."""
@@ -92,8 +93,38 @@ class Trials:
         return f"in {self.planner.facts.half.label}, {what} alone gives {harm}"
 
     def _run(self, plan: Plan, samples: Sequence[Sample], give_up_above: float = math.inf) -> Outcome:
-        if self.runs >= self.budget or self._deadline.has_passed():
+        if self.runs >= self.budget or self._bench.deadline.has_passed():
             raise OutOfRuns
-        advance("repair", self.runs, self.budget)
+        advance(f"repair: {self._state()}", self.runs, self.budget)
         self.runs += 1
-        return self.judge.compare(self.apply(plan), samples, give_up_above)
+        return self._bench.outcome(plan, samples, give_up_above)
+
+    def _state(self) -> str:
+        error = figure_text(self._best.score * self.judge.config.tolerance)
+        share = share_text(max(sum(unit.weights for unit in self.units) - self._best.weights_in_fp32, 0))
+        state = f"best error {error} with {share} of the weights in {self.planner.facts.half.label}"
+        if not self.runs:
+            return state
+        for_all_runs = (time.monotonic() - self._start) / self.runs * self.runs_left
+        return f"{state}, at most {min(for_all_runs, self._bench.deadline.seconds_left):.0f} s left"
+
+
+class _Standing(NamedTuple):
+    """How good a plan is, as the progress shows it."""
+
+    score: float
+    weights_in_fp32: float
+
+    def rank(self) -> tuple[float, float]:
+        """Among those that pass, only the weights count."""
+        return max(self.score, 1), self.weights_in_fp32
+
+
+def _worst_and_best(scores: Mapping[Sample, float]) -> list[Sample]:
+    """The smallest sample that shows the fault nearly as the worst does, and the same for the best."""
+    if not scores:
+        return []
+    worst, best = max(scores.values()), min(scores.values())
+    bad = [sample for sample, score in scores.items() if score >= _AS_GOOD * worst]
+    good = [sample for sample, score in scores.items() if score * _AS_GOOD <= best]
+    return list(dict.fromkeys(min(samples, key=lambda sample: sample.elements) for samples in (bad, good)))

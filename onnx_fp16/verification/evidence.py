@@ -60,6 +60,11 @@ class Sample:
     seconds: float = 0.0
     """What a run on a probe nominally takes."""
 
+    @property
+    def elements(self) -> int:
+        """Of its inputs and outputs. The more there are, the longer a run takes."""
+        return self.feed.elements + self.expected.elements
+
 
 @dataclass(frozen=True)
 class Evidence:

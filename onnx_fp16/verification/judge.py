@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,7 +15,7 @@ from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.progress import advance
-from onnx_fp16.runtime.feeds import arrays
+from onnx_fp16.runtime.feeds import Outputs, arrays
 from onnx_fp16.runtime.providers import Backend
 from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.simulation import tf32
@@ -58,6 +58,10 @@ class Judge:
             instrument = partial(_with_tf32, products, instrument)
         return Runner(model, self.executor, self.target, self.scratch, seeds=self._seeds, instrument=instrument)
 
+    def open_beside_others(self, part: ModelProto) -> Runner:
+        """A part of a candidate, of which many are loaded at once."""
+        return Runner(part, replace(self.executor, shares_memory=True), self.target, self.scratch, seeds=self._seeds)
+
     def open_for_measuring(self, model: ModelProto, instrument: Instrument) -> Runner:
         """A model to be measured and not judged. It runs on the CPU, where any half precision in it is simulated."""
         on = partial(Runner, model, target=self.target, scratch=self.scratch, seeds=self._seeds, instrument=instrument)
@@ -77,23 +81,34 @@ class Judge:
     ) -> Outcome:
         """By default on all the evidence. It may stop at the first sample that scores above `give_up_above`."""
         chosen = self.evidence.everything if samples is None else samples
-        tally, doing = Tally(self.evidence, self.config.atol), "load"
         try:
-            with self.open(candidate) as runner:
-                for done, sample in enumerate(chosen):
-                    if samples is None:
-                        advance("verify", done, len(chosen))
-                    doing = f"run on {sample.name}"
-                    tally.add(sample, sample.expected.load(), sample.scenario.play(runner.run, sample.feed.load()))
-                    if not self._selecting and tally.score_so_far > give_up_above:
-                        break
+            runner = self.open(candidate)
         except RunError as error:
-            return Outcome(fault=f"The {self.target.half.label} model does not {doing}: {error}.")
-        outcome = tally.outcome(runner.cpu_nodes)
+            return Outcome(fault=f"The {self.target.half.label} model does not load: {error}.")
+
+        def play(sample: Sample) -> Outputs:
+            if samples is None:
+                advance("verify", chosen.index(sample), len(chosen))
+            return sample.scenario.play(runner.run, sample.feed.load())
+
+        with runner:
+            outcome = replace(self.tally(play, chosen, give_up_above), cpu_nodes=runner.cpu_nodes)
         if self._selecting and any(check.score > 1 for check in outcome.checks):
             with suppress(RunError):  # The choices do not even fit the reference, so the failure stands.
-                return self._with_rows_matched(candidate, chosen) or outcome
+                return self._with_rows_matched(candidate, chosen, outcome) or outcome
         return outcome
+
+    def tally(self, play: Callable[[Sample], Outputs], samples: Sequence[Sample], give_up_above: float) -> Outcome:
+        """The outcome of whatever `play` runs. Nothing that a selection changed is excused."""
+        tally = Tally(self.evidence, self.config.atol)
+        for sample in samples:
+            try:
+                tally.add(sample, sample.expected.load(), play(sample))
+            except RunError as error:
+                return Outcome(fault=f"The {self.target.half.label} model does not run on {sample.name}: {error}.")
+            if tally.score_so_far > max(give_up_above, 1 if self._selecting else 0):
+                break
+        return tally.outcome(None)
 
     def with_tf32(self) -> Judge:
         """A judge that gives a candidate's fp32 products only the digits that a GPU gives them by default."""
@@ -117,8 +132,12 @@ class Judge:
                 self._steady[probe] = all(found.relative_l2 <= _UNSTEADY for found in errors)
         return self._steady[probe]
 
-    def _with_rows_matched(self, candidate: ModelProto, samples: Sequence[Sample]) -> Outcome | None:
-        """The outcome with near ties in selections excused. None if the two models do not select alike."""
+    def _with_rows_matched(self, candidate: ModelProto, samples: Sequence[Sample], plain: Outcome) -> Outcome | None:
+        """The outcome with near ties in selections excused. None if the `plain` outcome stands.
+
+        It does if the two models do not select alike, or if the worst sample fails without any near tie.
+        """
+        worst = next((check.sample for check in plain.exceeded(binding=True)), None)
         theirs = [
             step.outputs[-1] for step in selections.counterparts(self._selecting, Flow(candidate), self.target.half)
         ]
@@ -126,12 +145,14 @@ class Judge:
             return None
         tally, pooled = Tally(self.evidence, self.config.atol), selections.nothing_excused()
         force = partial(selections.take_choices_from_inputs, steps=self._selecting)
-        scales = self._selection_scales
         with (
             self.open(candidate, partial(selections.return_also, names=theirs)) as free,
             self.open_for_measuring(self.reference.model, force) as forced,
         ):
             matcher = selections.Matcher(free.run, theirs, forced.run, self._selecting, self.config.tolerance)
+            if worst and worst.scenario is ONCE and matcher.selects_alike(worst.feed.load()):
+                return None
+            scales = self._selection_scales
             for sample in samples:
                 excused = selections.nothing_excused() if sample.is_derived else pooled
                 is_probe = sample.is_derived and sample.scenario is ONCE  # Its scores may be of quite another size.

@@ -165,6 +165,14 @@ class Matcher:
         expected = scenario.play(lambda values: self._follow(values, choices_by_run.popleft(), scales, excused), feed)
         return expected, actual
 
+    def selects_alike(self, feed: Feed) -> bool:
+        """Whether the reference makes every choice as the candidate does."""
+        outputs = self.run_candidate(feed)
+        names = [step.outputs[-1] for step in self.steps]
+        theirs = {name: outputs[their_name] for name, their_name in zip(names, self.their_choices, strict=True)}
+        ours = self.run_forced(feed | {_forced(name): choice for name, choice in theirs.items()})
+        return all(np.array_equal(ours[_own(name)], choice) for name, choice in theirs.items())
+
     def _follow(
         self, feed: Feed, choices: list[np.ndarray], scales: dict[Step, Scale] | None, excused: dict[Step, Excused]
     ) -> Outputs:

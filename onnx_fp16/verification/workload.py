@@ -3,32 +3,65 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
 
 from onnx_fp16.graph import edit
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.precision.work import Extent, matrix_steps, multiply_adds, operands
 from onnx_fp16.simulation.taps import Taps, flat
+from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
 
 _SAMPLES = 4
 
 
+@dataclass(frozen=True)
+class Workload:
+    work: dict[str, float]
+    """Multiply-adds by step. A loop's body counts once."""
+    elements: dict[str, float]
+    """The size of each float value of the main graph."""
+
+
 def measure_work(judge: Judge, flow: Flow) -> dict[str, float]:
-    """Multiply-adds by step, over the first few samples. A loop's body counts once."""
+    """Multiply-adds by step, over the first few samples."""
+    return _measure(judge, flow, judge.evidence.samples[:_SAMPLES], ()).work
+
+
+def sketch_workload(judge: Judge, flow: Flow) -> Workload:
+    """On the smallest sample, unless the model has branches, of which one sample takes only one."""
+    samples = judge.evidence.samples[:_SAMPLES]
+    if not any(step.op == "If" for step in flow.steps):
+        samples = [min(samples, key=lambda sample: sample.elements)]
+    values = [name for node in flow.model.graph.node for name in node.output if flow.types.get(name) == FLOAT]
+    return _measure(judge, flow, samples, values)
+
+
+def _measure(judge: Judge, flow: Flow, samples: Sequence[Sample], sized: Sequence[str]) -> Workload:
     steps = matrix_steps(flow, judge.target.half)
-    taps = Taps({name: _extent for step in steps for name in operands(step)})
+    multiplied = {name for step in steps for name in operands(step)}
+    taps = Taps(dict.fromkeys(sized, _size) | dict.fromkeys(multiplied, _extent))
     work: dict[str, float] = defaultdict(float)
+    elements: dict[str, float] = defaultdict(float)
     with judge.open_for_measuring(flow.model, taps.attach) as runner:
-        for sample in judge.evidence.samples[:_SAMPLES]:
+        for sample in samples:
             read = taps.read(runner, sample.feed.load())
-            extents = {name: Extent(*map(float, found)) for name, found in read.items() if found[0] >= 0}
+            extents = {name: Extent(*map(float, read[name])) for name in multiplied & read.keys() if read[name][0] >= 0}
             for step in steps:
                 if extents.keys() >= set(operands(step)):  # Not so in a branch that was not taken.
                     work[step.key] += multiply_adds(step, extents)
-    return dict(work)
+            for name in sized:
+                elements[name] += float(read[name][0])
+    return Workload(dict(work), dict(elements))
+
+
+def _size(build: edit.Builder, value: str) -> list[tuple[str, int]]:
+    return [(flat(build, build("Cast", build("Size", value), to=TensorProto.FLOAT)), 1)]
 
 
 def _extent(build: edit.Builder, value: str) -> list[tuple[str, int]]:

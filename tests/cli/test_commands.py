@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from onnx_fp16.runtime import providers
-from tests.kit import dense, normal, parse, runs_in, save
+from tests.kit import dense, messages, normal, parse, runs_in, save
 
 REPORT_KEYS = """schema_version verdict method samples error tolerance outputs fp16_weight_share fp16_flop_share
     casts_added runtime bytes_before bytes_after kept_fp32 fp32_weights seconds"""
@@ -45,7 +45,7 @@ def test_optimize_writes_a_model_a_summary_and_a_report(cli):
         "--provider",
         "simulated",
     )
-    assert (status, errors) == (0, "")
+    assert (status, messages(errors)) == (0, "")
     assert out.startswith("PASSED in simulated fp16 on the CPU, on 2 given samples")
     assert "100 % of weights, 100 % of matrix work" in out
     report = strict_json("r.json")
@@ -106,17 +106,17 @@ def test_a_flag_beats_the_file_which_beats_the_default(cli, tmp_path):
         (["model.onnx", "-o", "."], "is a folder"),
         (["model.onnx", "-o", "a.npz/out.onnx"], "Cannot write"),
         (["model.onnx", "-o", "out.json", "--report", "out.json"], "also an input or the output"),
-        (["model.onnx", "-o", "out.onnx", "--report", "model.onnx"], ".json or .html"),
+        (["model.onnx", "-o", "out.onnx", "--report", "model.onnx"], ".json, .html, .md or .xml"),
         (["model.onnx", "-o", "out.onnx", "--level", "7"], "0, 1 or 2"),
         (["model.onnx", "-o", "out.onnx", "--shape", "N"], "NAME=N"),
         (["model.onnx", "-o", "out.onnx", "--config", "absent.toml"], "absent.toml"),
-        (["hf://owner/model.onnx", "-o", "out.onnx"], "hf://OWNER/REPO/PATH.onnx"),
+        (["hf://owner/model.onnx", "-o", "out.onnx"], "hf://OWNER/REPO[@REVISION]/PATH.onnx"),
     ],
 )
 def test_bad_input_exits_2_with_one_line_and_changes_nothing(cli, tmp_path, arguments, cause):
     before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
     status, out, errors = cli("optimize", *arguments)
-    assert (status, out, errors.count("\n"), cause in errors) == (2, "", 1, True)
+    assert (status, out, messages(errors).count("\n"), cause in errors) == (2, "", 1, True)
     assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before
 
 
@@ -176,5 +176,5 @@ def test_a_closed_pipe_costs_neither_the_report_nor_the_status(tolerance, status
     line = f"-m onnx_fp16 optimize model.onnx -o o.onnx --samples a.npz --no-repair --tolerance {tolerance} --report r.json"
     result = subprocess.run([sys.executable, *line.split()], stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
-    assert (result.returncode, result.stderr) == (status, "")
+    assert (result.returncode, messages(result.stderr)) == (status, "")
     assert strict_json("r.json")["verdict"] == verdict

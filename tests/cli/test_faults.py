@@ -109,7 +109,9 @@ def test_a_path_that_is_not_utf8_and_a_closed_stderr_do_no_harm():
     folder = Path(os.fsdecode(b"caf\xe9"))
     folder.mkdir()
     source = Path("model.onnx").rename(folder / "model.onnx")
-    ended = command("optimize", source, "-o", folder / "out.onnx", "--samples", "samples", preexec_fn=lambda: os.close(2))
+    ended = command(
+        "optimize", source, "-o", folder / "out.onnx", "--samples", "samples", preexec_fn=lambda: os.close(2)
+    )
     assert (ended.returncode, ended.stdout.split()[0]) == (0, "PASSED")
 
 

@@ -173,7 +173,9 @@ def test_what_is_no_model_exits_with_2(cli, tmp_path):
     (tmp_path / "page.onnx").write_text("<html></html>")
     dangling = parse("(float x) => (float y) { y = Relu(nowhere) }")
     onnx.save(dangling, tmp_path / "dangling.onnx")
-    causes = {"page.onnx": "HTML", "missing.onnx": "cannot be read", "dangling.onnx": "'nowhere'", ".": "folder"}
+    causes = {"page.onnx": "HTML", "missing.onnx": "cannot be read", "dangling.onnx": "'nowhere'"}
+    (tmp_path / "empty").mkdir()
+    causes["empty"] = "holds no .onnx file"
     for name, cause in causes.items():
         status, out, err = cli("inspect", tmp_path / name, "--json")
         assert (status, out, cause in err) == (2, "", True)

@@ -104,8 +104,10 @@ def needs_all_digits():
 def test_tf32_is_named_only_if_the_model_needs_it_off(fake_cuda, cli, tmp_path, provider, case, warns):
     model, feed = case()
     np.savez(tmp_path / "feed.npz", **feed)
-    flags = ["--samples", tmp_path / "feed.npz", "--provider", provider, "--block-node", "first", "--report"]
-    status, *text = cli("optimize", save(model, tmp_path / "a.onnx"), *flags, tmp_path / "report.json")
+    flags = ["--samples", tmp_path / "feed.npz", "--provider", provider, "-o", tmp_path / "b.onnx", "--report"]
+    status, *text = cli(
+        "optimize", save(model, tmp_path / "a.onnx"), *flags, tmp_path / "report.json", "--block-op", "MatMul"
+    )
     report = json.loads((tmp_path / "report.json").read_text())
     assert (status, report["method"], report["needs_tf32_off"]) == (0, provider, warns)
     assert ("TF32" in "".join(text)) == ('"use_tf32": 0' in "".join(text)) == warns

@@ -9,7 +9,7 @@ from onnx_fp16.errors import RunError
 from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.runtime.gpu import nvidia_gpu
 from onnx_fp16.runtime.portable import Portable
-from tests.kit import dense, matrix, normal, parse, save
+from tests.kit import dense, matrix, messages, normal, parse, save
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_gpu_that_is_present_but_unused_is_warned_of(stand_ins, listed_gpu, ve
 
 def test_asking_for_simulation_is_not_warned_of(listed_gpu, verify):
     status, errors, _ = verify("--provider", "simulated")
-    assert (status, errors) == (0, "")
+    assert (status, messages(errors)) == (0, "")
 
 
 def test_the_report_lists_the_device_and_the_nodes_on_the_cpu(stand_ins, listed_gpu, verify, tmp_path):

@@ -67,7 +67,9 @@ def test_generated_text_is_that_of_transformers_from_a_folder_of_two_graphs():
     said = [model.generate(torch.tensor([tokenizer.encode(text)]), max_new_tokens=32)[0] for text in prompts]
     labels = [tokenizer.decode(said[0], skip_special_tokens=True).strip(), "something else"]
     assert len(set(labels[0].split())) > 1
-    Path("rows.jsonl").write_text("\n".join(json.dumps({"text": t, "label": x}) for t, x in zip(prompts, labels, strict=True)))
+    Path("rows.jsonl").write_text(
+        "\n".join(json.dumps({"text": t, "label": x}) for t, x in zip(prompts, labels, strict=True))
+    )
     optimize(source, "exported", OptimizationConfig(fp16=False, verify=False))
 
     result = evaluate("exported", "rows.jsonl", SIMULATED)

@@ -84,7 +84,7 @@ def test_the_inferred_task_gives_what_transformers_gives(task, tmp_path):
 def test_without_an_architecture_only_a_models_sole_head_gives_the_task(tmp_path):
     def choose(model_type):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-        folder = ModelFolder.open(tmp_path)
+        folder = ModelFolder(tmp_path, "source")
         return choose_task(Checkpoint(folder, Preprocessor(folder), trust_remote_code=False), None)
 
     from onnx_fp16.export.checkpoint import Checkpoint
@@ -115,7 +115,7 @@ def test_a_given_task_beats_the_architecture_and_needs_no_tokenizer(tmp_path):
         ("Model", "text-classification", "lacks weights.*classifier.weight"),
         ("Model", "fillmask", "Did you mean 'fill-mask'"),
         ("Model", "ctc", "could not be loaded by AutoModelForCTC"),
-        ("ForMultipleChoice", None, "BertForMultipleChoice, which gives no task"),
+        ("ForMultipleChoice", None, "BertForMultipleChoice does not run on"),
     ],
 )
 def test_a_task_that_does_not_suit_the_checkpoint_is_refused(head, task, message, tmp_path):

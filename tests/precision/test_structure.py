@@ -182,7 +182,7 @@ def test_a_model_of_ml_operators_alone_imports_onnxs_own_only_for_casts(convert)
 
 def test_an_unknown_operator_stays_fp32_and_cannot_be_verified(convert):
     source, feed = case("u = acme.Twist(h, knob) y = MatMul(u, w)", domains=["acme"], knob=normal(3))
-    with pytest.raises(InputError, match="does not know the operator acme.Twist. --no-verify"):
+    with pytest.raises(InputError, match="does not know the operator acme.Twist.*--op-library.*--no-verify"):
         convert(source, feed)
     model, report = convert(source, verify=False)
     twist = nodes(model, "Twist")[0]

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from onnx_fp16.errors import RunError
+from onnx_fp16.errors import OutOfMemory, RunError
 from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.runtime.portable import Portable
 from onnx_fp16.runtime.process import worker
@@ -32,11 +32,13 @@ def test_a_loop_that_never_ends_is_stopped():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
-@pytest.mark.parametrize(("name", "cause"), [("SIGSEGV", "status -11$"), ("SIGKILL", "as when memory runs out")])
-def test_after_a_crash_the_next_session_gets_a_new_worker(name, cause):
+@pytest.mark.parametrize(
+    ("name", "error", "cause"), [("SIGSEGV", RunError, "status -11$"), ("SIGKILL", OutOfMemory, "the system ended")]
+)
+def test_after_a_crash_the_next_session_gets_a_new_worker(name, error, cause):
     session = Executor().open(NEGATE)
     worker().process.send_signal(getattr(signal, name))
-    with pytest.raises(RunError, match=cause):
+    with pytest.raises(error, match=cause):
         session.run(ONE)
     assert not session.is_alive
     with Executor().open(NEGATE) as fresh:

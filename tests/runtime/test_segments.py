@@ -17,7 +17,9 @@ WEIGHTS = {f"w{at}": matrix(WIDTH, WIDTH, seed=at) for at in range(LAYERS)}
 def layers(prefix):
     """Each layer also reads the first value, which must therefore cross every cut."""
     names = ["x", *(f"{prefix}{at}" for at in range(LAYERS))]
-    steps = (f"{n}p = MatMul({names[at]}, w{at})  {n}t = Tanh({n}p)  {n} = Add({n}t, x)" for at, n in enumerate(names[1:]))
+    steps = (
+        f"{n}p = MatMul({names[at]}, w{at})  {n}t = Tanh({n}p)  {n} = Add({n}t, x)" for at, n in enumerate(names[1:])
+    )
     return " ".join(steps), names[-1]
 
 
@@ -47,7 +49,11 @@ def test_segments_bound_what_is_loaded_and_change_no_figure(case, convert, monke
         return really_open(executor, portable, **options)
 
     monkeypatch.setattr(Executor, "open", open_session)
-    for module, name in ((segments, "SEGMENT_BYTES"), (segments, "_SMALLEST_SEGMENT_BYTES"), (loading, "SEGMENT_BYTES")):
+    for module, name in (
+        (segments, "SEGMENT_BYTES"),
+        (segments, "_SMALLEST_SEGMENT_BYTES"),
+        (loading, "SEGMENT_BYTES"),
+    ):
         monkeypatch.setattr(module, name, budget)
     in_parts, report_in_parts = convert(model, feeds, probes=False)
 

@@ -10,7 +10,7 @@ GOOD = {"x": normal(2, 3), "ids": np.int32([1, 0])}
 
 
 def read(source):
-    return [feed for _, feed in read_samples(source, MODEL)]
+    return [given.feed for given in read_samples(source, MODEL)]
 
 
 def test_feeds_files_and_folders_all_give_the_same(tmp_path):

@@ -95,8 +95,19 @@ def test_reduce_mean_stores_its_sum_in_fp16(opset):
 
 def test_sums_of_squares_store_the_squares_in_fp16():
     assert half("y = ReduceSumSquare(x)", np.full(10_000, 1e-4)) == 0
-    assert half("y = ReduceL2(x)", [300, 1]) == np.inf
-    assert half("y = ReduceL2(x)", [3, -4]) == 5
+
+
+def test_a_norm_is_one_reduction_with_no_squares_in_fp16():
+    assert half("y = ReduceL2(x)", np.full(64, 40)) == 320
+
+
+def test_a_log_sum_exp_stores_its_sum_in_fp16():
+    assert half("y = ReduceLogSumExp(x)", np.zeros(70_000)) == np.inf
+
+
+@pytest.mark.parametrize("op", ["Elu", "Selu"])
+def test_an_exponential_unit_loses_what_is_near_zero(op):
+    assert half(f"y = {op}(x)", [-1e-4]) == 0
 
 
 def test_a_sum_of_many_inputs_stores_each_partial_sum():

@@ -23,6 +23,7 @@ static int setting(const char *name, int usual) { return getenv(name) ? atoi(get
 /* With STAND_IN_LAUNCH_ERROR=209, every kernel fails to launch with that code. */
 static int last_error;
 int stand_in_launch(void) { calls++; return last_error = setting("STAND_IN_LAUNCH_ERROR", OK); }
+const char *cudaGetErrorName(int error) { return error == 209 ? "cudaErrorNoKernelImageForDevice" : "cudaError"; }
 int cudaGetLastError(void) { int error = last_error; last_error = OK; return error; }
 
 /* The device. STAND_IN_SM=86 sets its compute capability, and STAND_IN_DRIVER_ERROR=35 puts it out of reach. */

@@ -10,7 +10,7 @@ import pytest
 
 from onnx_fp16 import InputError, OptimizationConfig, optimize
 from onnx_fp16.storage.staging import staged
-from tests.kit import command, dense, matrix, parse, save, stored
+from tests.kit import command, dense, matrix, messages, parse, save, stored
 
 EXTERNAL = OptimizationConfig(verify=False, external_data=True)
 
@@ -77,8 +77,9 @@ def test_a_signal_while_writing_leaves_the_old_output(tmp_path, name):
 import os, signal
 from onnx_fp16 import cli, progress
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
-with progress.listening(lambda doing, done, _: doing == "write" and done and os.kill(os.getpid(), signal.{name})):
-    cli.main()
+send = lambda doing, done, _: doing == "write" and done and os.kill(os.getpid(), signal.{name})
+cli.results.showing_progress = lambda: progress.listening(send)
+cli.main()
 """
     line = [sys.executable, "-c", script, "optimize", source, "-o", out, "--force", "--no-verify"]
     result = subprocess.run(line, capture_output=True, text=True, env={**os.environ, "TMPDIR": str(tmp_path)})
@@ -100,7 +101,7 @@ def test_a_disk_that_fills_up_leaves_the_old_output(tmp_path):
 
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
     result = command("optimize", source, "-o", out, "--force", "--no-verify", preexec_fn=limit, env=environment)
-    assert (result.returncode, result.stderr) == (2, "error: Cannot write out.onnx: File too large.\n")
+    assert (result.returncode, messages(result.stderr)) == (2, "error: Cannot write out.onnx: File too large.\n")
     assert (out.read_bytes(), names(tmp_path)) == (b"old", ["in.onnx", "out.onnx"])
 
 

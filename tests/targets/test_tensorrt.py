@@ -30,7 +30,9 @@ def test_the_summary_has_the_trtexec_line_and_says_that_no_engine_was_built(cli,
     flags = ["--target", "tensorrt", "--samples", tmp_path, "--report", tmp_path / "report.json"]
     status, summary, _ = cli("optimize", save(dense()[0], tmp_path / "a.onnx"), "-o", tmp_path / "b c.onnx", *flags)
     words = shlex.split(summary[summary.index("trtexec --onnx") :].partition("\n")[0])
-    assert {f"--onnx={tmp_path}/b c.onnx", "--minShapes=x:1x48", "--optShapes=x:4x48", "--maxShapes=x:9x48"} < set(words)
+    assert {f"--onnx={tmp_path}/b c.onnx", "--minShapes=x:1x48", "--optShapes=x:4x48", "--maxShapes=x:9x48"} < set(
+        words
+    )
     assert (status, "No engine was built" in summary, "for the target tensorrt" in summary) == (0, True, True)
     assert json.loads((tmp_path / "report.json").read_text())["engine"]["built_with"] is None
 

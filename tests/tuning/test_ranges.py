@@ -20,7 +20,7 @@ def test_a_value_within_four_times_of_the_limit_stays_fp32(convert, peak, expect
     _, report = convert(
         source, [{"x": np.float32([1])}, {"x": np.float32([-peak])}, {"x": np.float32([2])}], repair=False
     )
-    reasons = [f"{side} reaches 2.0e+04; fp16 ends at 65504" for side in ("output", "input")]
+    reasons = [f"{side} reaches 2.0e+04, within 4× of fp16's limit" for side in ("output", "input")]
     assert kept(report) == list(zip(expected, reasons, strict=False))
 
 

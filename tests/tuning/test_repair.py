@@ -93,5 +93,5 @@ def test_the_budget_is_kept_and_a_mostly_fp32_result_is_warned_of(convert, budge
 
 
 def test_an_error_that_varies_between_samples_is_a_greater_risk():
-    assert Piece((), 0.4, 0.4).risk(0) == pytest.approx(0.4**2)
-    assert Piece((), 0.4, 0.1).risk(0) == pytest.approx(1.6**2)
+    assert Piece((), 0.4).risk(0) == pytest.approx(0.4**2)
+    assert Piece((), 0.4, spread=4).risk(0) == pytest.approx(1.6**2)

@@ -25,7 +25,8 @@ class Greedy:
         self._settings: dict[str, Any] = {k: v for part in stated for k, v in part.items() if v is not None}
         self._ends = set(np.ravel(self._settings.get("eos_token_id", [])).tolist())
         inputs = subject.interface.inputs
-        self._cache_shapes = {name: spec.shape or () for name, spec in inputs.items() if name.startswith(PAST)}
+        caches = {name: spec.shape or () for name, spec in inputs.items() if name.startswith(PAST)}
+        self._cache_shapes = {name: [size or "" for size in shape] for name, shape in caches.items()}
         limits = (self._settings.get(key) for key in ("max_target_positions", "max_position_embeddings", "n_positions"))
         self.positions: int = next(filter(None, limits), _USUAL_POSITIONS)
 

@@ -38,6 +38,8 @@ class Task:
         return any(model_type in getattr(modeling_auto, table) for table in self.architectures)
 
     def fits(self, config: Any) -> bool:
+        if self.name == ANY_CLASS:
+            return False
         listed = [entry for table in self.architectures for entry in getattr(modeling_auto, table).values()]
         known = {name for entry in listed for name in ((entry,) if isinstance(entry, str) else entry)}
         own_code = (getattr(config, "auto_map", None) or {}).get(self.auto_class, "")

@@ -54,9 +54,10 @@ def decoder_feed(new, past):
     """Two rows, of which the second is padded on the left."""
     real = np.arange(past + new) >= np.array([[0], [min(2, past + new - 1)]])
     causal = np.arange(past + new) <= past + np.arange(new)[:, None]
+    itself = np.arange(past + new) == past + np.arange(new)[:, None]
     return {
         "x": normal(2, new, 48),
         "position_ids": np.maximum(real.cumsum(axis=1) - 1, 0)[:, past:],
-        "mask": causal & real[:, None, None],
+        "mask": causal & real[:, None, None] | itself,
         **{name: normal(2, KEY_HEADS, past, SIZE, seed=seed) for seed, name in enumerate(["past_k", "past_v"])},
     }

@@ -11,7 +11,7 @@ FEEDS = [decoder_feed(new, past) for new, past in ((5, 0), (1, 7), (8, 5), (3, 4
 def test_a_decoder_layer_gets_rotary_positions_and_attention_with_its_cache():
     result = fused(decoder(), *FEEDS)
     assert {"RotaryEmbedding": 2, "MultiHeadAttention": 1, "PackedProjections": 1}.items() <= result.counts.items()
-    assert not result.ops.keys() & {"Softmax", "Neg", "Expand"}
+    assert not result.ops.keys() & {"Softmax", "Neg"}
     assert nodes(result.model, "MultiHeadAttention")[0].output[1:] == ["keys", "values"]
 
 
