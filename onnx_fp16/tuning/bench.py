@@ -47,7 +47,9 @@ class Bench(ExitStack):
         if self.judge.backend.method != "simulated" or planner.config.converter != "native":
             return False
         selecting = selecting_steps(planner.flow, planner.facts.half)
-        before = planner.flow.upstream([step.key for step in selecting], lambda step: step.op not in SIZES, lambda step: step.inputs)
+        before = planner.flow.upstream(
+            [step.key for step in selecting], lambda step: step.op not in SIZES, lambda step: step.inputs
+        )
         return not any(map(self._may_round, before))
 
     def _may_round(self, step: Step) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_fp16.graph.flow import Step
 from onnx_fp16.graph.operators import SIZES
@@ -12,6 +13,7 @@ from onnx_fp16.precision.planner import Planner
 from onnx_fp16.verification.evidence import Sample
 
 _UNBOUNDED = 1e6  # Stands for the score of a NaN.
+_NEARLY_ALL = 0.75
 _ALL_STEPS = 0.02  # What all nodes cost together, beside 1 for the weights and 1 for the matrix work.
 
 
@@ -28,16 +30,25 @@ class Unit:
     """Whether one of them applies learned weights."""
 
 
+class Gauge(NamedTuple):
+    """A sample that pieces are measured on."""
+
+    sample: Sample
+    factor: float
+    """Takes a score on it to the one to expect on the whole batch, if it is one row of that."""
+
+
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Units that follow each other in the graph."""
+    """Units that lie together in the graph."""
 
     units: tuple[Unit, ...]
     score: float
     """The judge's score with this piece alone in fp16, on the worst sample."""
     spread: float = 1.0
     """How many times higher that is than on the best sample. A small piece takes this from the one that it is in."""
-    worst_sample: Sample | None = None
+    gauge: Gauge | None = None
+    """The sample on which it is worst. Its small parts are measured on that alone."""
 
     def risk(self, floor: float) -> float:
         """The square of the score to expect on other inputs, since rounding errors add up in squares.
@@ -62,6 +73,10 @@ class Piece:
         return [key for unit in self.units for key in unit.keys]
 
     def halves(self) -> tuple[tuple[Unit, ...], tuple[Unit, ...]]:
+        """If one unit has nearly all the cost, the question is only whether it is to blame. It is then one half."""
+        dearest = max(self.units, key=lambda unit: unit.cost)
+        if dearest.cost > _NEARLY_ALL * self.cost:
+            return tuple(unit for unit in self.units if unit is not dearest), (dearest,)
         middle = len(self.units) // 2
         return self.units[:middle], self.units[middle:]
 

@@ -4,10 +4,11 @@ The idea is that rounding errors from different parts of a graph are nearly inde
 squares. The error of a part can therefore be measured alone, with all the rest in fp32, and the parts can be
 ranked by how much error they cause for what it costs to keep them in fp32.
 
-1. Locate. Bisect the graph into pieces, and measure each piece alone, on the worst sample and on the best.
+1. Locate. Bisect the graph into pieces, and measure each piece alone. A large piece is measured on the worst
+   sample and on the best, and a small one on just one sample.
 2. Choose. Rank the pieces, and find how many of the first must be in fp32 for every sample to pass.
 3. Undo. Return each chosen piece to the half type; if that fails, try its halves; and if that fails, round
-   only its weights.
+   only its weights. All of that is first decided from the pieces' figures alone, and tried in one run.
 
 For example, suppose that the first half of a graph alone scores 3 and the second 0.2. Only the first is split
 further. If its quarters score 2.9 and 0.3, the quarter with 2.9 is split again, and so on down to a few nodes.
@@ -20,6 +21,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -131,15 +133,18 @@ class Search:
 
     def bring_within_tolerance(self) -> None:
         all_in_fp32 = self.trials.keeping([self.whole])
-        self.floor = self.trials.score(all_in_fp32)
+        self.floor = self.trials.floor(all_in_fp32)
         if self.floor < self.whole.score:
             self.best = all_in_fp32
         if self.floor > 1:
             return  # What is still in the half type is so because the user asked for it.
         self.leave_layers_out_if_possible()
-        pieces = self.locate(runs=self.trials.budget * _LOCATING)
+        pieces = self.locate(runs=self.trials.budget * _LOCATING, bearable=_FORECAST**2)
         count, goal = self.choose(pieces)
-        self.undo(pieces[:count], _Goal(goal.score, goal.risk - self.risk(pieces[count:])))
+        goal = _Goal(goal.score, goal.risk - self.risk(pieces[count:]))
+        self.best = self.trials.keeping(pieces[:count])
+        if not self.undo_by_forecast(pieces[:count], goal):
+            self.undo_one_by_one(pieces[:count], goal)
 
     def leave_layers_out_if_possible(self) -> None:
         """If fp32 between the layers is enough, as for attention scores in every block, search only there.
@@ -155,18 +160,25 @@ class Search:
             self.whole, self.trials.units = between, between.units
             self.best, self.floor = findings, score
 
-    def locate(self, runs: float) -> list[Piece]:
-        """Pieces that make up the whole, those with the most risk for their cost first."""
+    def locate(self, runs: float, bearable: float = 0.0) -> list[Piece]:
+        """Pieces that make up the whole, those with the most risk for their cost first.
+
+        The last of them, as many as have a `bearable` risk together, will stay in the half type and are not split.
+        """
         pieces = [self.whole] if self.whole.units else []
         while self.trials.runs + 2 <= runs:
-            harmful = [piece for piece in pieces if self.can_split(piece) and self.risk([piece]) > _NEGLIGIBLE**2]
+            suspects = pieces[: max(self.count_to_keep(pieces, bearable), 1)]
+            harmful = [piece for piece in suspects if self.can_split(piece) and self.risk([piece]) > _NEGLIGIBLE**2]
             if not harmful:
                 break
             # Splitting gains most where a piece is both harmful and dear.
             piece = max(harmful, key=lambda piece: min(self.risk([piece]), 1) * piece.cost)
             pieces.remove(piece)
-            pieces += self.split(piece)
-        return sorted(pieces, key=lambda piece: -self.risk([piece]) / piece.cost)
+            pieces = sorted([*pieces, *self.split(piece)], key=lambda piece: -self.risk([piece]) / piece.cost)
+        return pieces
+
+    def count_to_keep(self, pieces: list[Piece], bearable: float) -> int:
+        return next(count for count in range(len(pieces) + 1) if self.risk(pieces[count:]) <= bearable)
 
     def choose(self, pieces: list[Piece]) -> tuple[int, _Goal]:
         """How many of the first pieces go to fp32, and the goal that they reach."""
@@ -188,8 +200,7 @@ class Search:
         # If even fp32 uses much of the tolerance, aim halfway between that and failing.
         aim = (self.floor + 1) / 2 if self.floor > AIM / 2 else AIM
         goal = _Goal(aim, _FORECAST**2)
-        safe_count = next(count for count in range(len(pieces) + 1) if self.risk(pieces[count:]) <= goal.risk)
-        count = fewest_that_reach(aim, at_least=safe_count)
+        count = fewest_that_reach(aim, at_least=self.count_to_keep(pieces, goal.risk))
 
         # A margin is not worth the larger part of the model. Give up the forecast first, and then the aim.
         for lesser_aim in (aim, 1.0):
@@ -199,50 +210,61 @@ class Search:
                     count, goal = fewer, _Goal(lesser_aim, math.inf)
         return count, goal
 
-    def undo(self, exact: list[Piece], goal: _Goal) -> None:
-        """Try to take each of the chosen pieces back, the dearest first."""
+    def undo_by_forecast(self, chosen: list[Piece], goal: _Goal) -> bool:
+        """Take back all that the forecast has room for, and try only the result. Returns whether that is good."""
+        if goal.risk == math.inf or self.risk(chosen) <= goal.risk:
+            return False  # The forecast has been given up, or did not foresee that these pieces are needed.
+        *_, findings = self.best, *self.undoing(chosen, goal, is_good=lambda _: True)
+        if findings is not self.best and self.trials.score(findings, give_up_above=goal.score) > goal.score:
+            return False
+        self.best = findings
+        return True
+
+    def undo_one_by_one(self, chosen: list[Piece], goal: _Goal) -> None:
+        def is_good(findings: Findings) -> bool:
+            return self.trials.score(findings, give_up_above=goal.score) <= goal.score
+
+        for findings in self.undoing(chosen, goal, is_good):
+            self.best = findings
+
+    def undoing(self, exact: list[Piece], goal: _Goal, is_good: Callable[[Findings], bool]) -> Iterator[Findings]:
+        """Try to take each of the chosen pieces back, the dearest first. Yields the findings whenever they change."""
         trials = self.trials
         with_rounded_weights: list[Piece] = []
-        untried = list(exact)
-        spare_risk = goal.risk
-        self.best = trials.keeping(exact)
-
-        def accept_if_good(findings: Findings, added: Piece) -> bool:
-            nonlocal spare_risk
-            if self.risk([added]) > spare_risk or trials.score(findings, give_up_above=goal.score) > goal.score:
-                return False
-            self.best = findings
-            spare_risk -= self.risk([added])
-            return True
-
-        while untried:
+        untried, spare_risk = list(exact), goal.risk
+        while untried and trials.runs_left > 1:
             piece = max(untried, key=lambda piece: piece.cost)
             untried.remove(piece)
             others = [other for other in exact if other is not piece]
-            if accept_if_good(trials.keeping(others, with_rounded_weights), piece):
-                exact = others
+            if self.risk([piece]) <= spare_risk and is_good(trials.keeping(others, with_rounded_weights)):
+                exact, spare_risk = others, spare_risk - self.risk([piece])
             elif self.can_split(piece) and trials.runs_left > 3 * (len(untried) + 2):  # Each piece may take 3 runs.
                 halves = self.split(piece)
                 exact = others + halves
                 untried += halves
-                self.best = trials.keeping(exact, with_rounded_weights)
             elif piece.has_weights:
-                weights_alone = trials.measure_alone(piece.units, piece, weights_only=True)
-                if accept_if_good(trials.keeping(others, [*with_rounded_weights, piece]), weights_alone):
-                    exact = others
-                    with_rounded_weights.append(piece)
+                risk = self.risk([trials.measure_alone(piece.units, piece, weights_only=True)])
+                if risk > spare_risk or not is_good(trials.keeping(others, [*with_rounded_weights, piece])):
+                    continue
+                exact, spare_risk = others, spare_risk - risk
+                with_rounded_weights.append(piece)
+            else:
+                continue
+            yield trials.keeping(exact, with_rounded_weights)
 
     def split(self, piece: Piece) -> list[Piece]:
         """Its two halves, measured. The later comes first, since it is the quicker to run."""
         earlier, later = piece.halves()
         measured = self.trials.measure_alone(later, piece)
         is_harmless = measured.risk(self.floor) <= _NEGLIGIBLE**2 and measured.score < piece.score / 8
-        if is_harmless and piece.worst_sample:  # Then the other half has all of the error.
+        if is_harmless and piece.gauge:  # Then the other half has all of the error.
             return [replace(piece, units=earlier), measured]
         return [self.trials.measure_alone(earlier, piece), measured]
 
     def can_split(self, piece: Piece) -> bool:
-        return len(piece.units) > 1 and piece.cost > self.least_cost_to_split
+        """A piece that passes alone has no culprit to find, so only its cost can make it worth more runs."""
+        least_cost = self.least_cost_to_split if piece.score > AIM else max(self.least_cost_to_split, _NEARLY_FREE)
+        return len(piece.units) > 1 and piece.cost > least_cost
 
     def risk(self, pieces: list[Piece]) -> float:
         return sum(piece.risk(self.floor) for piece in pieces)

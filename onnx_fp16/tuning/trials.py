@@ -5,20 +5,26 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from onnx_fp16.precision.plan import Findings, Keep, Plan
 from onnx_fp16.progress import advance
 from onnx_fp16.report.text import figure_text, share_text
 from onnx_fp16.tuning.bench import Bench
-from onnx_fp16.tuning.pieces import Piece, Unit, find_units
+from onnx_fp16.tuning.pieces import Gauge, Piece, Unit, find_units
 from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.outcome import Outcome
+from onnx_fp16.verification.rows import single_rows
 
 _AS_GOOD = 0.75  # A sample whose score is within this factor of another's can stand in for it.
 _WIDEST_SPREAD = 8
-_OWN_SPREAD = 0.1  # A piece of at least this cost is measured on a second sample.
+_OWN_GAUGE = 0.04  # A piece of at least this cost is measured on both samples.
+_WORTH_SHRINKING = 1e8  # Multiply-adds of one run.
+_MOST_ROWS = 4
 
 
 class OutOfRuns(Exception):
@@ -33,17 +39,17 @@ class Trials:
         self.units = find_units(self.planner, self.planner.plan(findings), bench.workload.work)
         self.budget, self.runs = self.planner.config.repair_runs, 0
         self._best, self._start = _Standing(first.score, 0.0), time.monotonic()
+        self._measured: dict[tuple[tuple[Unit, ...], bool], Piece] = {}
         self._needs_all = bool(first.fault)
         """Whether no one sample is known to show the fault."""
         if first.fault:
-            self._all_samples = self._telling = self.judge.evidence.everything
+            self._all_samples = self.judge.evidence.everything
             return
         scores = first.scores()
         # Rollouts and probes are long, and more fp32 does not spoil one that passed. The final check runs them all.
         self._all_samples = [sample for sample, score in scores.items() if score > 1 or not sample.is_derived]
         self._needs_all = first.pooled_score > max(scores.values())  # A gate may need all the rows to see the damage.
-        with_error = {sample: scores[sample] for sample in self._all_samples if scores[sample] > 0}
-        self._telling = self._all_samples if self._needs_all else _worst_and_best(with_error)
+        self._first_scores = {sample: scores[sample] for sample in self._all_samples if scores[sample] > 0}
 
     @property
     def runs_left(self) -> int:
@@ -54,18 +60,54 @@ class Trials:
 
         With `weights_only` they compute in fp32 too, but from rounded weights.
         """
+        key = (tuple(units), weights_only)
+        if key not in self._measured:
+            self._measured[key] = self._measure(units, within, weights_only)
+        return self._measured[key]
+
+    def _measure(self, units: Sequence[Unit], within: Piece, weights_only: bool) -> Piece:
         piece, inside = Piece(tuple(units), 0.0), set(units)
         others = Piece(tuple(unit for unit in self.units if unit not in inside), 0.0)
         plan = self.planner.plan(self.keeping([others], [piece] if weights_only else []), join=False)
-        if within.worst_sample and (weights_only or piece.cost < _OWN_SPREAD):
-            return replace(within, units=piece.units, score=self._run(plan, [within.worst_sample]).score)
+        if within.gauge and (weights_only or piece.cost < _OWN_GAUGE):
+            score = within.gauge.factor * self._run(plan, [within.gauge.sample]).score
+            return replace(within, units=piece.units, score=score)
 
-        outcome = self._run(plan, self._telling)
-        scores = outcome.scores()
-        best = max(min(scores.values(), default=outcome.score), outcome.pooled_score)
-        spread = min(outcome.score / best, _WIDEST_SPREAD) if 0 < best < math.inf else 1
-        worst_sample = None if self._needs_all else next(iter(scores), None)
-        return Piece(piece.units, outcome.score, spread, worst_sample)
+        outcome = self._run(plan, list(self._gauges))
+        scores = {
+            self._gauges[sample]: self._gauges[sample].factor * score for sample, score in outcome.scores().items()
+        }
+        worst = max([*scores.values(), outcome.pooled_score]) if scores else outcome.score
+        best = max(min(scores.values(), default=worst), outcome.pooled_score)
+        spread = min(worst / best, _WIDEST_SPREAD) if 0 < best < math.inf else 1
+        gauge = None if self._needs_all else max(scores, key=scores.__getitem__, default=None)
+        return Piece(piece.units, worst, spread, gauge)
+
+    @cached_property
+    def _gauges(self) -> dict[Sample, Gauge]:
+        """What pieces are measured on: the worst sample and the best, or a row of each that shows as much."""
+        if self._needs_all:
+            return {sample: Gauge(sample, 1.0) for sample in self._all_samples}
+        gauges = [self._quickest_gauge(sample) for sample in _worst_and_best(self._first_scores)]
+        return {gauge.sample: gauge for gauge in gauges}
+
+    def _quickest_gauge(self, sample: Sample) -> Gauge:
+        score = self._first_scores[sample]
+        if sum(self._bench.workload.work.values()) >= _WORTH_SHRINKING:
+            plan = self.planner.plan(self.findings)
+            with closing(single_rows(self.judge, sample)) as rows:
+                for row in islice(rows, _MOST_ROWS):
+                    own = self._bench.outcome(plan, [row], math.inf).scores().get(row, 0.0)
+                    if own >= _AS_GOOD * score and math.isfinite(own) == math.isfinite(score):
+                        return Gauge(row, score / own if math.isfinite(score) else 1.0)
+        return Gauge(sample, 1.0)
+
+    def floor(self, findings: Findings) -> float:
+        """The score of a plan with all that can be in fp32. If that is all of the model, any sample shows it."""
+        config = self.planner.config
+        if self.planner.allowed or self.planner.half_io or config.weights_precision or config.optimization_level > 1:
+            return self.score(findings)
+        return self._run(self.planner.plan(findings), list(self._gauges)).score
 
     def score(self, findings: Findings, give_up_above: float = math.inf) -> float:
         """On every sample."""

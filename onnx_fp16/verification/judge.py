@@ -106,7 +106,7 @@ class Judge:
                 tally.add(sample, sample.expected.load(), play(sample))
             except RunError as error:
                 return Outcome(fault=f"The {self.target.half.label} model does not run on {sample.name}: {error}.")
-            if tally.score_so_far > max(give_up_above, 1 if self._selecting else 0):
+            if tally.score_so_far > give_up_above:
                 break
         return tally.outcome(None)
 

@@ -1,0 +1,54 @@
+"""Makes a sample of each row of a batch, which is that much quicker to run."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from onnx_fp16.errors import RunError
+from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.samples.scenario import ONCE
+from onnx_fp16.verification.evidence import Sample
+from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.reference import ReferenceRunner
+
+
+def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
+    """None if the sample has only one row, or if the fp32 model does not take one row of it."""
+    batched, rows = _batch(judge, sample)
+    if rows < 2 or sample.scenario is not ONCE:
+        return
+    feed = sample.feed.load()
+    with (
+        suppress(RunError),
+        ReferenceRunner(judge.reference.model, judge.backend, judge.target, judge.scratch) as runner,
+    ):
+        for row in range(rows):
+            own = feed | {name: feed[name][row : row + 1] for name in batched}
+            expected = OnDisk(runner.run(own), judge.scratch)
+            counted = {}
+            for name, mask in sample.counted.items():
+                whole = sample.expected.shapes.get(name, ())
+                if whole[:1] != (rows,) or expected.shapes.get(name) != (1, *whole[1:]) or not _fits(mask, whole):
+                    return
+                counted[name] = np.broadcast_to(mask, whole)[row : row + 1]
+            yield replace(sample, feed=OnDisk(own, judge.scratch), expected=expected, counted=counted)
+
+
+def _batch(judge: Judge, sample: Sample) -> tuple[list[str], int]:
+    """The inputs whose first axis is free, and its size if they agree on that."""
+    sizes = {}
+    for value in judge.reference.model.graph.input:
+        axes, shape = value.type.tensor_type.shape.dim, sample.feed.shapes.get(value.name)
+        if shape and axes and axes[0].dim_value <= 0:
+            sizes[value.name] = shape[0]
+    return list(sizes), max(sizes.values()) if len(set(sizes.values())) == 1 else 0
+
+
+def _fits(mask: np.ndarray, shape: tuple[int, ...]) -> bool:
+    return mask.ndim <= len(shape) and all(
+        own in (1, size) for own, size in zip(mask.shape[::-1], shape[::-1], strict=False)
+    )
