@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 
 from onnx_fp16.graph.flow import Step
-from onnx_fp16.graph.operators import SIZES
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.samples.scenario import ONCE
@@ -16,7 +15,7 @@ from onnx_fp16.tuning.stretches import ApplyPlan, Stretches
 from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.outcome import Outcome
-from onnx_fp16.verification.selections import selecting_steps
+from onnx_fp16.verification.selections import before_selections, selecting_steps
 from onnx_fp16.verification.workload import Workload, sketch_workload
 
 
@@ -47,10 +46,7 @@ class Bench(ExitStack):
         if self.judge.backend.method != "simulated" or planner.config.converter != "native":
             return False
         selecting = selecting_steps(planner.flow, planner.facts.half)
-        before = planner.flow.upstream(
-            [step.key for step in selecting], lambda step: step.op not in SIZES, lambda step: step.inputs
-        )
-        return not any(map(self._may_round, before))
+        return not any(map(self._may_round, before_selections(planner.flow, selecting)))
 
     def _may_round(self, step: Step) -> bool:
         if keep := self.planner.static.get(step.key):

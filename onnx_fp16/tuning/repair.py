@@ -94,7 +94,7 @@ class Search:
         self.trials.budget //= 4
         affordable = _CHEAP if self.whole.score > _BARELY else _NEARLY_FREE
         chosen: list[Piece] = []
-        for piece in self.locate(runs=self.trials.budget - 4):
+        for piece in self.locate(runs=self.trials.budget - 4, affordable=affordable):
             if piece.score > _NEGLIGIBLE and total_cost([*chosen, piece]) <= affordable:
                 chosen.append(piece)
         # The last four runs try a quarter of those pieces, then half, and so on.
@@ -160,10 +160,11 @@ class Search:
             self.whole, self.trials.units = between, between.units
             self.best, self.floor = findings, score
 
-    def locate(self, runs: float, bearable: float = 0.0) -> list[Piece]:
+    def locate(self, runs: float, bearable: float = 0.0, affordable: float = math.inf) -> list[Piece]:
         """Pieces that make up the whole, those with the most risk for their cost first.
 
         The last of them, as many as have a `bearable` risk together, will stay in the half type and are not split.
+        If only a little is `affordable`, the search goes down into the worst piece until it finds what is.
         """
         pieces = [self.whole] if self.whole.units else []
         while self.trials.runs + 2 <= runs:
@@ -173,6 +174,8 @@ class Search:
                 break
             # Splitting gains most where a piece is both harmful and dear.
             piece = max(harmful, key=lambda piece: min(self.risk([piece]), 1) * piece.cost)
+            if affordable <= _NEARLY_FREE:
+                piece = max(harmful, key=lambda piece: piece.score * (piece.cost > affordable / 4))
             pieces.remove(piece)
             pieces = sorted([*pieces, *self.split(piece)], key=lambda piece: -self.risk([piece]) / piece.cost)
         return pieces

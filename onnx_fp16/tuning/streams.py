@@ -102,7 +102,7 @@ def rescale_streams(planner: Planner, scales: StreamScales, scratch: Scratch) ->
     finder = _Finder(planner, set(scales.large))
     rewriter = _Rewriter(Flow(edit.copy(planner.flow.model)), scratch)
     for start, bits in scales.bits.items():
-        stream = finder.grow(start) if start in planner.flow.types else None
+        stream = finder.grow(start, bits) if start in planner.flow.types else None
         if stream is None:
             raise InputError(f"The plan scales a stream at {start!r}, but the graph has none there that can be scaled.")
         rewriter.rewrite(stream, bits)
@@ -117,12 +117,17 @@ class _Finder:
         self.spelled_out = {step: norm for norm in norms for step in (norm.square, norm.division)}
         self.seen: set[str] = set()
         self.taken: set[Step] = set()
+        self.least_weight = _LEAST_WEIGHT
 
-    def grow(self, start: str) -> _Stream | None:
-        """The stream that the value is part of. None if it is not large, has been looked at, or cannot be scaled."""
+    def grow(self, start: str, bits: int = 0) -> _Stream | None:
+        """The stream that the value is part of. None if it is not large, has been looked at, or cannot be scaled.
+
+        A layer whose weights would vanish if they were shifted by `bits` stays outside. Its result is multiplied.
+        """
         if start not in self.large or start in self.seen:
             return None
         self.seen.add(start)
+        self.least_weight = max(_LEAST_WEIGHT, self.facts.half.smallest_normal * 2**bits)
         return self._grown(start, through_layers=True) or self._grown(start, through_layers=False)
 
     def _grown(self, start: str, through_layers: bool) -> _Stream | None:
@@ -179,15 +184,15 @@ class _Finder:
 
         # What else those steps read is multiplied as it comes in, unless it is large itself or comes from a layer.
         read = [walk.input_at(step.node, at) for step in joined for at in stream.steps[step]]
-        more = [name for name in read if name in self.large or self._is_private_layer_output(name)]
+        more = [name for name in read if name in self.large or self._is_private_layer_output(name, self.least_weight)]
         return more + [name for step in joined for name in _scaled_outputs(step)]
 
-    def _is_private_layer_output(self, value: str) -> bool:
+    def _is_private_layer_output(self, value: str, least_weight: float = _LEAST_WEIGHT) -> bool:
         step = self.flow.producer.get(value)
         if step is None or len(self.flow.readers[value]) > 1 or value in self.flow.outputs:
             return False
         weight = self.facts.stats.get(step.inputs[positions[0]]) if (positions := self._weights_of(step)) else None
-        return weight is not None and weight.rms > _LEAST_WEIGHT
+        return weight is not None and weight.rms > least_weight
 
     def _gate_of(self, step: Step) -> tuple[int, ...] | None:
         """The factor of a gated product that comes straight from a layer."""

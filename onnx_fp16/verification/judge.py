@@ -138,10 +138,12 @@ class Judge:
         It does if the two models do not select alike, or if the worst sample fails without any near tie.
         """
         worst = next((check.sample for check in plain.exceeded(binding=True)), None)
-        theirs = [
-            step.outputs[-1] for step in selections.counterparts(self._selecting, Flow(candidate), self.target.half)
-        ]
-        if not theirs:
+        flow, half = Flow(candidate), self.target.half
+        counterparts = selections.counterparts(self._selecting, flow, half)
+        theirs = [step.outputs[-1] for step in counterparts]
+        if not theirs or (
+            self.backend.method == "simulated" and selections.rounds_only_later(flow, counterparts, half)
+        ):
             return None
         tally, pooled = Tally(self.evidence, self.config.atol), selections.nothing_excused()
         force = partial(selections.take_choices_from_inputs, steps=self._selecting)

@@ -20,7 +20,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnx_fp16.graph import edit, types, walk
 from onnx_fp16.graph.flow import Flow, Step
-from onnx_fp16.graph.operators import MOVES, ops
+from onnx_fp16.graph.operators import MOVES, SIZES, ops
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
 from onnx_fp16.samples.scenario import Scenario
 from onnx_fp16.targets import HalfType
@@ -68,6 +68,18 @@ def counterparts(ours: list[Step], candidate: Flow, half: HalfType) -> list[Step
     if [_settings(step.node) for step in ours] != [_settings(step.node) for step in theirs]:
         return []
     return theirs
+
+
+def before_selections(flow: Flow, selecting: list[Step]) -> list[Step]:
+    """The steps whose values the choices depend on."""
+    return flow.upstream([step.key for step in selecting], lambda step: step.op not in SIZES, lambda step: step.inputs)
+
+
+def rounds_only_later(candidate: Flow, selecting: list[Step], half: HalfType) -> bool:
+    """Whether the candidate has half-precision values, but makes its choices without any."""
+    values = {name for step in before_selections(candidate, selecting) for name in step.inputs}
+    halves = {name for name, spelled in candidate.types.items() if half.name in spelled}
+    return bool(halves) and halves.isdisjoint(values)
 
 
 def _settings(node: NodeProto) -> tuple[str, list[bytes]]:

@@ -1,6 +1,7 @@
 """Faults of the machine and of files end with a message and status 2, and never with a verdict or a hang."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -108,9 +109,10 @@ def test_a_source_that_is_replaced_during_the_run_is_refused():
 def test_a_path_that_is_not_utf8_and_a_closed_stderr_do_no_harm():
     folder = Path(os.fsdecode(b"caf\xe9"))
     folder.mkdir()
-    source = Path("model.onnx").rename(folder / "model.onnx")
+    refused = command("optimize", shutil.copy("model.onnx", folder), "-o", "out.onnx")
+    assert (refused.returncode, "not UTF-8" in refused.stderr, "Traceback" in refused.stderr) == (2, True, False)
     ended = command(
-        "optimize", source, "-o", folder / "out.onnx", "--samples", "samples", preexec_fn=lambda: os.close(2)
+        "optimize", "model.onnx", "-o", folder / "out.onnx", "--samples", "samples", preexec_fn=lambda: os.close(2)
     )
     assert (ended.returncode, ended.stdout.split()[0]) == (0, "PASSED")
 

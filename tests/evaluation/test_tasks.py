@@ -57,7 +57,9 @@ def test_a_ctc_model_is_decoded_and_its_error_rates_are_counted():
 
 
 def test_generated_text_is_that_of_transformers_from_a_folder_of_two_graphs():
-    source, prompts = tiny_models.t5(Path("source")), ["a cat", "two dogs ran"]
+    widths = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 2, "num_layers": 1, "num_decoder_layers": 1}
+    settings = tiny_models.TOKENS | widths | {"decoder_start_token_id": 0}
+    source, prompts = tiny_models.save(Path("source"), "T5ForConditionalGeneration", **settings), ["a cat", "two dogs"]
     model = transformers.T5ForConditionalGeneration.from_pretrained(source)
     with torch.no_grad():  # With its usual small weights a random model says one token again and again.
         for weight in model.decoder.block.parameters():
@@ -130,7 +132,10 @@ def test_a_detector_gets_map_from_coco_labels_and_a_lost_box_shows_as_a_changed_
 
 def test_boxes_match_only_within_their_class():
     boxes = np.array([[0, 0, 10, 10], [20, 0, 30, 10]])
-    first, second = Objects(boxes, np.array([1, 2]), np.ones(2)), Objects(boxes + [0, 0, 0, -2], np.ones(2), np.ones(2))
+    first, second = (
+        Objects(boxes, np.array([1, 2]), np.ones(2)),
+        Objects(boxes - np.array([0, 0, 0, 2]), np.ones(2), np.ones(2)),
+    )
     assert matched_overlaps(first, second) == [0.8]
 
 

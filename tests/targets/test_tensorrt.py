@@ -29,7 +29,7 @@ def test_the_summary_has_the_trtexec_line_and_says_that_no_engine_was_built(cli,
         np.savez(tmp_path / f"{rows}.npz", x=normal(rows, 48))
     flags = ["--target", "tensorrt", "--samples", tmp_path, "--report", tmp_path / "report.json"]
     status, summary, _ = cli("optimize", save(dense()[0], tmp_path / "a.onnx"), "-o", tmp_path / "b c.onnx", *flags)
-    words = shlex.split(summary[summary.index("trtexec --onnx") :].partition("\n")[0])
+    words = shlex.split(summary[summary.index("trtexec ") :].partition("\n")[0])
     assert {f"--onnx={tmp_path}/b c.onnx", "--minShapes=x:1x48", "--optShapes=x:4x48", "--maxShapes=x:9x48"} < set(
         words
     )

@@ -1,9 +1,12 @@
 import math
+import re
+from collections import Counter
 
 import numpy as np
 import pytest
 
-from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, verify
+from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, progress, verify
+from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece
 from tests.kit import dense, matrix, normal, parse, runs_in, stored
 
@@ -95,3 +98,46 @@ def test_the_budget_is_kept_and_a_mostly_fp32_result_is_warned_of(convert, budge
 def test_an_error_that_varies_between_samples_is_a_greater_risk():
     assert Piece((), 0.4).risk(0) == pytest.approx(0.4**2)
     assert Piece((), 0.4, spread=4).risk(0) == pytest.approx(1.6**2)
+
+
+def long_chain():
+    lines = [f"a{n} = MatMul(h{n}, w{n % 3}) t{n} = Tanh(a{n}) h{n + 1} = Add(t{n}, h0)" for n in range(24)]
+    lines[20] = "[up] high = Add(h20, far) [down] out = Sub(high, far) h21 = Add(out, h0)"
+    text = f"(float[N,48] h0) => (float[N,48] h24, float[N,48] h5) {{ {' '.join(lines)} }}"
+    return parse(text, far=500.0, **{f"w{n}": matrix(seed=n) for n in range(3)})
+
+
+@pytest.mark.parametrize("settings", [{}, {"half_io": ["h0", "h5"]}, {"target": "webgpu"}])
+def test_a_trial_in_stretches_scores_as_the_whole_model_does(convert, monkeypatch, settings):
+    pairs, in_stretches = [], Bench.outcome
+
+    def both(bench, plan, samples, give_up_above):
+        whole = bench.judge.compare(bench._apply(bench.planner.flow.model, plan), samples, give_up_above)
+        pairs.append((in_stretches(bench, plan, samples, give_up_above).score, whole.score))
+        assert len(bench._stretches._stretches) > 4
+        return whole
+
+    monkeypatch.setattr(Bench, "outcome", both)
+    assert {"down", "up"} <= set(repaired(convert(long_chain(), FEEDS, probes=False, **settings)[1]))
+    assert len(pairs) > 5 and all(own == whole for own, whole in pairs)
+
+
+def test_one_row_of_a_batch_stands_in_for_it(convert, monkeypatch):
+    monkeypatch.setattr("onnx_fp16.tuning.trials._WORTH_SHRINKING", 0)
+    rows, outcome = Counter(), Bench.outcome
+
+    def counted(bench, plan, samples, give_up_above):
+        rows.update(sample.feed.shapes["h0"][0] for sample in samples)
+        return outcome(bench, plan, samples, give_up_above)
+
+    monkeypatch.setattr(Bench, "outcome", counted)
+    assert repaired(convert(long_chain(), FEEDS)[1]) == ["down", "up"]
+    assert rows[1] > rows[4] > 0
+
+
+def test_progress_shows_the_best_so_far_and_the_time_left(convert):
+    lines = []
+    with progress.listening(lambda activity, *_: lines.append(activity)):
+        convert(chain(CANCELLING), FEEDS)
+    pattern = r"repair: best error \d\.\de-0\d with [\d.]+ % of the weights in fp16, at most \d+ s left"
+    assert any(re.fullmatch(pattern, line) for line in lines)
