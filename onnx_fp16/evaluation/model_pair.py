@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from onnx_fp16.errors import InputError, RunError, warn
 from onnx_fp16.evaluation.data.batch import Batch
@@ -66,7 +68,7 @@ class ModelPair(ExitStack):
         if not self.needs_converting:
             return
         workspace = replace(self._workspace, config=self._subject.config, stage=Stopwatch())
-        path = workspace.scratch.folder / "converted.onnx"
+        path = Path(tempfile.mkdtemp(dir=workspace.scratch.folder), "converted.onnx")
         report = convert_graph(workspace, self._subject.loaded, list(feeds), path).report
         self.conversion = replace(report, source=self._subject.name)
         if report.verdict == "failed":

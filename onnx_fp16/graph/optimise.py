@@ -12,6 +12,7 @@ from onnx_fp16.graph.passes.dead import remove_dead
 from onnx_fp16.graph.passes.duplicates import merge_duplicates
 from onnx_fp16.graph.passes.folding import fold_constants
 from onnx_fp16.graph.passes.identities import bypass_identities
+from onnx_fp16.graph.passes.idle import bypass_idle_steps
 from onnx_fp16.graph.passes.respelling import multiply_outer_products, respell_rms_norms
 from onnx_fp16.graph.passes.shape_folding import fold_shapes
 
@@ -21,6 +22,7 @@ _LEVEL_1 = (
     remove_dead,
     fold_constants,
     fold_shapes,
+    bypass_idle_steps,
     fold_batchnorm,
     merge_duplicates,
     remove_dead,

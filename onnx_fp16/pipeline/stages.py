@@ -26,6 +26,7 @@ from onnx_fp16.report import Report
 from onnx_fp16.samples.given import SampleSource
 from onnx_fp16.storage.reader import Loaded, ModelSource, load
 from onnx_fp16.storage.staging import move_model
+from onnx_fp16.storage.tensors import is_text
 from onnx_fp16.storage.writer import write
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.verification.judge import Judge
@@ -53,6 +54,8 @@ def convert_graph(
     With a `saved` plan, that is the only candidate. `check_source` may stop the conversion, as soon as it is known
     which files the model consists of.
     """
+    if workspace.config.verify and not is_text(str(path.resolve())):
+        raise InputError("The output's path has bytes that are not UTF-8, so the file cannot be read back. Rename it.")
     source = export(workspace, model, samples)
     if check_source:
         check_source(source)

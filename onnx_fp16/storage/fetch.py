@@ -60,10 +60,10 @@ def _download(model_id: str, revision: str | None) -> ModelFolder:
     _check_id(model_id)
     advance(f"fetch {model_id}")
     try:
-        folder = ModelFolder(hub.snapshot(model_id, revision, _SMALL_FILES), model_id)
+        path, names = hub.snapshot(model_id, revision, _SMALL_FILES)
     except InputError as error:
         raise InputError(f"{model_id} is not a folder, and onnx-fp16 {error}") from None
-    names, commit = hub.file_names(model_id, folder.path), hub.revision_of(folder.path) or revision
+    folder, commit = ModelFolder(path, model_id), hub.revision_of(path) or revision
 
     def on_hub(paths: list[Path]) -> list[hub.Address]:
         wanted = [path.relative_to(folder.path).as_posix() for path in paths if path.suffix == ".safetensors"]

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -73,23 +74,33 @@ def download(address: Address) -> Path:
         return Path(hf_hub_download(address.repository, address.path, revision=address.revision))
 
 
-def snapshot(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The model's folder in the cache, which then holds at least the files that match `patterns`."""
-    from huggingface_hub import snapshot_download
+class Snapshot(NamedTuple):
+    folder: Path
+    """In the cache."""
+    names: list[str]
+    """All files of the commit. If the hub could not be asked, those that are in the cache."""
 
-    with _explained(repository, revision):
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
 
-
-def file_names(repository: str, folder: Path) -> list[str]:
-    """The files of the commit whose snapshot is `folder`. If the hub cannot be asked, those that are in the cache."""
-    from huggingface_hub import list_repo_files
+def snapshot(repository: str, revision: str | None, patterns: Sequence[str]) -> Snapshot:
+    """Download the files that match `patterns`, all from one commit."""
+    from huggingface_hub import list_repo_files, snapshot_download
 
     try:
-        with _explained(repository, None):
-            return list_repo_files(repository, revision=revision_of(folder))
-    except InputError:
-        return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        with _explained(repository, revision):
+            names = list_repo_files(repository, revision=revision)
+    except InputError as error:
+        try:
+            folder = Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
+        except OSError:
+            raise error from None
+        return Snapshot(folder, sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()))
+
+    wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+    first, *others = wanted or [".gitattributes" if ".gitattributes" in names or not names else names[0]]
+    file = download(Address(repository, revision, first))
+    for name in others:
+        download(Address(repository, revision_of(file) or revision, name))
+    return Snapshot(file.parents[first.count("/")], names)
 
 
 @contextmanager
@@ -112,10 +123,15 @@ def _advice(error: Exception, repository: str, revision: str | None) -> str:
         return f"it has no revision {revision!r}. Give the name of a branch or a tag, or a commit."
     if isinstance(error, errors.RepositoryNotFoundError):
         return f"Hugging Face has no such model. Check the spelling. If the model is private, {log_in}."
-    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled) or _is_unreachable(error):
         if constants.HF_HUB_OFFLINE:
             return "it is not in the cache, and HF_HUB_OFFLINE is set. Fetch it once without that setting."
         return "it is not in the cache, and Hugging Face cannot be reached. Check the connection."
     if isinstance(error, errors.EntryNotFoundError):
         return "the model has no such file. Check the path against its list of files."
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def _is_unreachable(error: Exception) -> bool:
+    """The hub client has changed its HTTP library more than once. In each, this is the name of such errors' base."""
+    return any(base.__name__ in ("TransportError", "ConnectionError") for base in type(error).__mro__)

@@ -39,7 +39,7 @@ def widen_long_sums(bench: Bench, findings: Findings, verdict: Verdict) -> Repai
         return True
 
     with suppress(OutOfRuns):
-        floor = trials.score(with_limit(0))
+        floor = trials.score(with_limit(0), join=False)  # Joining would also mend faults that lie between the sums.
         if floor * _WORTHWHILE <= verdict.outcome.score:
             aim, best = max(AIM, floor * _NEAR_THE_FLOOR), with_limit(0)
             bisect.bisect_left(limits[:-1], True, key=is_enough)

@@ -109,9 +109,9 @@ class Trials:
             return self.score(findings)
         return self._run(self.planner.plan(findings), list(self._gauges)).score
 
-    def score(self, findings: Findings, give_up_above: float = math.inf) -> float:
-        """On every sample."""
-        plan = self.planner.plan(findings)
+    def score(self, findings: Findings, give_up_above: float = math.inf, join: bool = True) -> float:
+        """On every sample. `join` is the planner's."""
+        plan = self.planner.plan(findings, join)
         outcome = self._run(plan, self._all_samples, give_up_above)
         if len(outcome.by_sample) == len(self._all_samples):
             in_fp32 = sum(unit.weights for unit in self.units if (keep := plan.kept.get(unit.keys[0])) and keep.exact)

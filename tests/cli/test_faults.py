@@ -109,11 +109,10 @@ def test_a_source_that_is_replaced_during_the_run_is_refused():
 def test_a_path_that_is_not_utf8_and_a_closed_stderr_do_no_harm():
     folder = Path(os.fsdecode(b"caf\xe9"))
     folder.mkdir()
-    refused = command("optimize", shutil.copy("model.onnx", folder), "-o", "out.onnx")
-    assert (refused.returncode, "not UTF-8" in refused.stderr, "Traceback" in refused.stderr) == (2, True, False)
-    ended = command(
-        "optimize", "model.onnx", "-o", folder / "out.onnx", "--samples", "samples", preexec_fn=lambda: os.close(2)
-    )
+    for source, output in ((shutil.copy("model.onnx", folder), "out.onnx"), ("model.onnx", folder / "out.onnx")):
+        refused = command("optimize", source, "-o", output)
+        assert (refused.returncode, "not UTF-8" in refused.stderr, "Traceback" in refused.stderr) == (2, True, False)
+    ended = command("optimize", "model.onnx", "-o", "out.onnx", "--samples", "samples", preexec_fn=lambda: os.close(2))
     assert (ended.returncode, ended.stdout.split()[0]) == (0, "PASSED")
 
 

@@ -63,7 +63,8 @@ def test_generated_text_is_that_of_transformers_from_a_folder_of_two_graphs():
     model = transformers.T5ForConditionalGeneration.from_pretrained(source)
     with torch.no_grad():  # With its usual small weights a random model says one token again and again.
         for weight in model.decoder.block.parameters():
-            weight *= 4
+            weight *= 4 if weight.ndim > 1 else 1
+        model.shared.weight /= 8
     model.save_pretrained(source)
     tokenizer = tiny_models.tokenizer()
     said = [model.generate(torch.tensor([tokenizer.encode(text)]), max_new_tokens=32)[0] for text in prompts]

@@ -85,3 +85,23 @@ def test_batchnorm_folds_into_conv_unless_it_is_blocked(optimised, settings, lef
         text, {"x": normal(1, 4, 6, 6)}, settings, w=normal(8, 4, 3, 3), variance=normal(8) ** 2, **values
     )
     assert ops(model) == left
+
+
+@pytest.mark.parametrize(
+    ("step", "is_idle"),
+    [
+        ("Mul(one, x)", True),
+        ("Div(x, one)", True),
+        ("Slice(x, start, end, axis)", True),
+        ("Div(one, x)", False),
+        ("Add(x, zero)", False),
+        ("Mul(x, nested_one)", False),
+        ("Slice(x, start, end, axis, stride)", False),
+        ("Slice(x, axis, end, axis)", False),
+    ],
+)
+def test_only_a_step_that_changes_nothing_is_bypassed(optimised, step, is_idle):
+    numbers = {"one": 1.0, "zero": 0.0, "nested_one": [[[1.0]]], "start": [0], "end": [2**63 - 1], "axis": [1]}
+    rank = "A,B,C" if "nested" in step else "A,B"
+    model = optimised(f"(float[N,48] x) => (float[{rank}] y) {{ h = {step}  y = Tanh(h) }}", **numbers, stride=[2])
+    assert (ops(model) == ["Tanh"]) == is_idle

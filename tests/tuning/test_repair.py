@@ -118,7 +118,9 @@ def test_a_trial_in_stretches_scores_as_the_whole_model_does(convert, monkeypatc
         return whole
 
     monkeypatch.setattr(Bench, "outcome", both)
-    assert {"down", "up"} <= set(repaired(convert(long_chain(), FEEDS, probes=False, **settings)[1]))
+    assert {"down", "up"} <= set(
+        repaired(convert(long_chain(), [{"h0": feed["x"]} for feed in FEEDS], probes=False, **settings)[1])
+    )
     assert len(pairs) > 5 and all(own == whole for own, whole in pairs)
 
 
@@ -131,7 +133,7 @@ def test_one_row_of_a_batch_stands_in_for_it(convert, monkeypatch):
         return outcome(bench, plan, samples, give_up_above)
 
     monkeypatch.setattr(Bench, "outcome", counted)
-    assert repaired(convert(long_chain(), FEEDS)[1]) == ["down", "up"]
+    assert repaired(convert(long_chain(), [{"h0": feed["x"]} for feed in FEEDS])[1]) == ["down", "up"]
     assert rows[1] > rows[4] > 0
 
 

@@ -52,14 +52,15 @@ def multi_head_attention(view: View, node: NodeProto) -> bool:
         return False
 
     build, key_heads = view.build, found.heads // groups
-    bias, has_key = attention_bias(view, found.scores, found.lengths, found.guarded)
+    cache = find_cache(view, found, (key, value))
+    bias, has_key = attention_bias(view, found.scores, found.lengths, found.guarded, cache.length if cache else ())
     width = build.constant([0, 0, found.heads * found.head_sizes[0]], np.int64)
     queries = query.flat or build("Reshape", _arranged(view, query, SWAP_HEADS), width)
     rows = query_rows.rows_for(view, bias, key_heads, groups) if groups > 1 or is_misaligned else None
     if rows:
         queries, bias = query_rows.rearranged(view, queries, rows.inwards, key_heads, found.head_sizes[0]), rows.bias
 
-    if cache := find_cache(view, found, (key, value)):
+    if cache:
         inputs = [queries, *cache.new, "", "", bias, *cache.past]
     else:
         inputs = [queries, *(each.flat if is_flat else _arranged(view, each, AS_IT_IS) for each in (key, value))]

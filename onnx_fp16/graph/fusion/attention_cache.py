@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.fusion.attention_match import AS_IT_IS, Attention, Operand, trace_operand
+from onnx_fp16.graph.fusion.size_reads import places_to_read
 from onnx_fp16.graph.fusion.view import View
-from onnx_fp16.graph.sizes import Size
 
 
 class Cache(NamedTuple):
@@ -17,6 +17,11 @@ class Cache(NamedTuple):
     """As [batch, length, width]."""
     past: list[str]
     present: list[str]
+
+    @property
+    def length(self) -> list[tuple[str, int]]:
+        """The values and axes whose sizes add up to the number of keys."""
+        return [(self.past[0], 2), (self.new[0], 1)]
 
 
 def without_repeats(view: View, operands: tuple[Operand, Operand]) -> tuple[tuple[Operand, Operand], int]:
@@ -68,9 +73,8 @@ def find_cache(view: View, found: Attention, operands: tuple[Operand, Operand]) 
 def _is_needed_earlier(view: View, found: Attention, present: list[str]) -> bool:
     """Whether the operator's own inputs depend on the cache, as a mask does that takes its length from there."""
     needed = {term.value for term in found.scores.terms} | {found.operands[0].source}
-    needed |= {
-        size.origin[0] for size in found.lengths if isinstance(size, Size) and size.origin and found.scores.terms
-    }
+    if found.scores.terms:
+        needed.update(name for name, _ in places_to_read(view, found.lengths[0]))
     # Nothing that comes of the scores can be needed for them.
     later = view.flow.downstream(present, lambda step, _: step.op != "Softmax" and step.key != found.weighted.output[0])
     return not needed.isdisjoint([*present, *(name for step in later for name in step.outputs)])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
 from onnx import NodeProto
 
-from onnx_fp16.graph.fusion.size_reads import size_vector
+from onnx_fp16.graph.fusion.size_reads import read_sum, size_vector
 from onnx_fp16.graph.fusion.view import View, operand_orders
 from onnx_fp16.graph.sizes import Dims
 
@@ -72,11 +73,14 @@ def is_same_for_all_heads(view: View, scores: Scores) -> bool:
     return all(shape is not None and shape[-3:-2] in ((), (1,)) for shape in shapes)
 
 
-def attention_bias(view: View, scores: Scores, lengths: Dims, guarded: bool) -> tuple[str, str]:
+def attention_bias(
+    view: View, scores: Scores, lengths: Dims, guarded: bool, keys: Sequence[tuple[str, int]] = ()
+) -> tuple[str, str]:
     """Build the bias, in the shape that fused operators need: four axes, the last two in full.
 
     `guarded` says that the source gives zeros for a query with every key at minus infinity, where a fused
     operator gives NaN. The bias is then finite, and the second result says which queries have a key.
+    `keys` says where to read the number of keys, if not at its origin.
     """
     key, build = (scores.terms, lengths, guarded), view.build
     if scores.terms and key not in view.memo:
@@ -87,7 +91,8 @@ def attention_bias(view: View, scores: Scores, lengths: Dims, guarded: bool) -> 
         bias, has_key = reduce(lambda total, term: build("Add", total, term), terms), ""
         shapes = [view.shape(term.value) or () for term in scores.terms]
         if not any(len(shape) == 4 and shape[2:] == lengths for shape in shapes):
-            bias = build("Expand", bias, size_vector(view, (1, 1, *lengths)))
+            count = read_sum(view, keys) if keys else size_vector(view, lengths[1:])
+            bias = build("Expand", bias, build("Concat", size_vector(view, (1, 1, lengths[0])), count, axis=0))
         if guarded:
             greatest = build.with_axes("Squeeze", build.with_axes("ReduceMax", bias, [3]), [1])
             has_key = build("Greater", greatest, build.constant(-math.inf))

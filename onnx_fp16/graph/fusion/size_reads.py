@@ -5,6 +5,8 @@ Exports read sizes from the values inside attention, which would keep those aliv
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial, reduce
 from itertools import groupby
 
 import numpy as np
@@ -16,7 +18,7 @@ from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.graph.passes.duplicates import merge_duplicates
 from onnx_fp16.graph.passes.identities import bypass_identities
-from onnx_fp16.graph.sizes import Dims, Size
+from onnx_fp16.graph.sizes import Dim, Dims, Size
 
 _ARITHMETIC = ("Shape", "Gather", "Slice", "Concat", "Unsqueeze", "Squeeze", "Reshape", "Cast", "Where", "Expand")
 
@@ -37,12 +39,38 @@ def size_vector(view: View, dims: Dims) -> str:
         sizes = list(run)
         if fixed:
             parts.append(build.constant(np.array(sizes), np.int64, "sizes"))
-        for value, axis in (size.origin for size in sizes if isinstance(size, Size) and size.origin):
-            if view.opset >= 15:
-                parts.append(build("Shape", value, start=axis, end=axis + 1))
-            else:
-                parts.append(build("Gather", build("Shape", value), build.constant([axis], np.int64)))
+        parts += [read_sum(view, places) for size in sizes if (places := places_to_read(view, size))]
     return build("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
+
+
+def places_to_read(view: View, size: Dim) -> list[tuple[str, int]]:
+    """The values and axes whose sizes add up to this one.
+
+    A cache's length is read from its two parts, so that fused attention can be the one that joins them.
+    """
+    if not isinstance(size, Size) or not size.origin:
+        return []
+    value, axis = size.origin
+    concat = view.producer(value, "Concat")
+    if concat is None or len(view.shape(value) or ()) != 4 or walk.attribute(concat, "axis") % 4 != axis:
+        return [size.origin]
+    places = []
+    for name in concat.input:
+        part = (view.shape(name) or (0,) * 4)[axis]
+        places.append(part.origin if isinstance(part, Size) and part.origin else (name, axis))
+    return places
+
+
+def read_sum(view: View, places: Sequence[tuple[str, int]]) -> str:
+    """Build the sum of these values' sizes on these axes, as a vector."""
+    return reduce(partial(view.build, "Add"), (_read(view, *place) for place in places))
+
+
+def _read(view: View, value: str, axis: int) -> str:
+    build = view.build
+    if view.opset >= 15:
+        return build("Shape", value, start=axis, end=axis + 1)
+    return build("Gather", build("Shape", value), build.constant([axis], np.int64))
 
 
 def _simplify(view: View, node: NodeProto) -> bool:
