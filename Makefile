@@ -3,10 +3,13 @@ VENV ?= .venv
 # More extras for the environment, such as EXTRAS=export,webgpu. Tests that need a missing one skip.
 EXTRAS ?=
 
+# For test-gpu. The cuda extra, with NVIDIA's libraries, is installed only where there is a driver.
+GPU_EXTRAS ?= $(if $(shell command -v nvidia-smi),cuda,test)
+
 BIN := $(VENV)/bin
 comma := ,
 
-.PHONY: demo test test-all test-interop lint install
+.PHONY: demo test test-all test-gpu test-interop lint install
 
 install:
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -21,6 +24,11 @@ test: install
 # Every one of onnx's node tests, and 1,000 damaged files, where `test` runs a seeded share.
 test-all: install
 	ONNX_FP16_ALL_CASES=1 $(BIN)/pytest --capture no --quiet tests/conformance
+
+# On a machine with an NVIDIA GPU. Once the environment and the models are there, it needs no network.
+test-gpu:
+	@$(BIN)/python -c "import onnx_fp16, pytest, torch" 2>/dev/null || $(MAKE) install EXTRAS=export,$(GPU_EXTRAS)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 test-interop: EXTRAS = export
 test-interop: install

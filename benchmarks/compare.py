@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import shutil
 import subprocess
 import sys
@@ -12,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models, page, tables, tools
-from benchmarks.measure import ONNX_FP16, Command, Cost, measure, warm
+from benchmarks import corpus, page, tables, tools
+from benchmarks.measure import Cost, measure, warm
 from benchmarks.results import Quality, Results, Row
 
 _LOAD = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"
@@ -21,32 +20,11 @@ _LOAD = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1], prov
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(models.MODELS), metavar="NAME", help="default: %(default)s")
+    corpus.add_options(parser)
     parser.add_argument("--tools", nargs="+", default=list(tools.TOOLS), choices=tools.TOOLS, help="default: all")
-    parser.add_argument(
-        "--corpus", type=Path, help="ready folders, each NAME/ with model.onnx, calib_*.npz and eval_*.npz"
-    )
-    parser.add_argument(
-        "--peers", type=Path, default=page.ROOT / ".venv-peers", help="the other tools' environment; made if missing"
-    )
     parser.add_argument("--resume", action="store_true", help="keep the saved rows, and measure only the others")
     page.add_options(parser, limit=120)
-    options = parser.parse_args()
-    for name in options.models:
-        if options.corpus:
-            for pattern in ("model.onnx", "calib_*.npz", "eval_*.npz"):
-                if not any((options.corpus / name).glob(pattern)):
-                    parser.error(f"{options.corpus / name} holds no {pattern}")
-        elif name not in models.MODELS:
-            parser.error(f"{name} needs --corpus; these can be built: {', '.join(models.MODELS)}")
-    return options
-
-
-def model_folder(name: str, options: argparse.Namespace) -> Path:
-    folder = (options.corpus or options.work / "models") / name
-    if not folder.exists():
-        subprocess.run([tools.peers_python(options.peers), "-P", models.__file__, name, folder], check=True)
-    return folder
+    return corpus.parse(parser)
 
 
 def try_tool(tool: str, folder: Path, options: argparse.Namespace) -> Row:
@@ -75,13 +53,9 @@ def _suits_autocast(folder: Path) -> bool:
 
 def judge(tool: str, folder: Path, converted: Path, cost: Cost) -> Row:
     """On samples that no tool has seen."""
-    path = converted.with_suffix(".json")
-    flags: Command = ["--provider", "simulated", "--report", path, "--samples", *sorted(folder.glob("eval_*.npz"))]
-    command: Command = [*ONNX_FP16, "verify", folder / "model.onnx", converted, *flags]
-    finished = subprocess.run(command, capture_output=True, text=True, check=False)
-    if not path.exists():
-        return Row(folder.name, tool, "not judged", cost, cause=_last_line(finished.stderr))
-    report = json.loads(path.read_text())
+    report = corpus.judged(folder, converted)
+    if "problem" in report:
+        return Row(folder.name, tool, "not judged", cost, cause=report["problem"])
     if not report["outputs"]:
         if refusal := _refusal(converted):
             return Row(folder.name, tool, "does not load", cost, cause=refusal)
@@ -94,16 +68,11 @@ def judge(tool: str, folder: Path, converted: Path, cost: Cost) -> Row:
 def _refusal(model: Path) -> str | None:
     """Whether another tool's model loads is for onnxruntime to say, not for the checks of onnx-fp16."""
     finished = subprocess.run([sys.executable, "-c", _LOAD, model], capture_output=True, text=True, check=False)
-    return (_last_line(finished.stderr) or "it crashes") if finished.returncode else None
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+    return (corpus.last_line(finished.stderr) or "it crashes") if finished.returncode else None
 
 
 def main() -> None:
     options = parse_arguments()
-    options.work.mkdir(parents=True, exist_ok=True)
     saved, plot = options.work / "compare.json", options.page.with_suffix(".svg")
     setting = page.machine()
     if not all(tools.TOOLS[tool].is_ours for tool in options.tools):
@@ -112,7 +81,7 @@ def main() -> None:
         setting += ". Models and samples came from ready folders (`--corpus`)"
     results = Results.load(saved) if options.resume and saved.exists() else Results(setting)
     results.setting = max(results.setting, setting, key=len)  # The one that names the other tools, if any ran.
-    for folder in [model_folder(name, options) for name in options.models]:
+    for folder in [corpus.model_folder(name, options) for name in options.models]:
         for tool in options.tools:
             if not results.find(folder.name, tool):
                 results.rows.append(try_tool(tool, folder, options))

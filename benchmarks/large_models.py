@@ -2,6 +2,7 @@
 
 python -m benchmarks.large_models table BYTES OUT.onnx
 python -m benchmarks.large_models chain NODES OUT.onnx
+python -m benchmarks.large_models dense MATRICES OUT.onnx
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 
 _HEAD = '<ir_version: 8, opset_import: ["": 17]>'
-_TABLE_WIDTH, _CHAIN_WIDTH, _ROWS_AT_ONCE = 128, 16, 2**16
+_TABLE_WIDTH, _CHAIN_WIDTH, _DENSE_WIDTH, _ROWS_AT_ONCE = 128, 16, 2048, 2**16
 
 
 def table(size: int, path: Path) -> onnx.ModelProto:
@@ -39,6 +40,27 @@ def table(size: int, path: Path) -> onnx.ModelProto:
     return model
 
 
+def dense(matrices: int, path: Path) -> onnx.ModelProto:
+    """Products with matrices of 16 MiB. Each adds a little to a stream, so that no repair is needed."""
+    rng, width = np.random.default_rng(0), _DENSE_WIDTH
+    layers = (f"p{n} = MatMul(v{n}, w{n})  v{n + 1} = Add(v{n}, p{n})" for n in range(matrices))
+    signature = f"(float[batch,{width}] v0) => (float[batch,{width}] v{matrices})"
+    model = onnx.parser.parse_model(f"{_HEAD} dense {signature} {{ {' '.join(layers)} }}")
+    first, data = (
+        rng.standard_normal((width, width), np.float32) / np.float32(20 * width**0.5),
+        path.with_suffix(".weights"),
+    )
+    with data.open("wb") as stream:
+        for n in range(matrices):
+            stored = model.graph.initializer.add(name=f"w{n}", data_type=TensorProto.FLOAT, dims=first.shape)
+            stored.data_location = TensorProto.EXTERNAL
+            for key, value in {"location": data.name, "offset": stream.tell(), "length": first.nbytes}.items():
+                stored.external_data.add(key=key, value=str(value))
+            np.roll(first, 7919 * n).tofile(stream)
+    np.savez(path.with_suffix(".npz"), v0=rng.standard_normal((4, width), np.float32))
+    return model
+
+
 def chain(nodes: int, path: Path) -> onnx.ModelProto:
     """Layers of MatMul, Add, Tanh and Mul with weights of their own. Each shrinks the error that it is handed."""
     rng, width = np.random.default_rng(0), _CHAIN_WIDTH
@@ -58,4 +80,4 @@ def chain(nodes: int, path: Path) -> onnx.ModelProto:
 
 if __name__ == "__main__":
     kind, amount, target = sys.argv[1:]
-    onnx.save({"table": table, "chain": chain}[kind](int(amount), Path(target)), target)
+    onnx.save({"table": table, "dense": dense, "chain": chain}[kind](int(amount), Path(target)), target)

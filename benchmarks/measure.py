@@ -35,6 +35,8 @@ class Cost:
     peak_bytes: int
     problem: str | None = None
     """Why the command gave no result."""
+    largest_process: int = 0
+    """The peak of the one process that had most."""
 
 
 def measure(command: Command, log: Path, limit: float) -> Cost:
@@ -44,7 +46,12 @@ def measure(command: Command, log: Path, limit: float) -> Cost:
         runs.append(_run(command, log, limit))
     if runs[-1].problem:
         return runs[-1]
-    return Cost(statistics.median(run.seconds for run in runs), max(run.peak_bytes for run in runs))
+    return Cost(
+        statistics.median(run.seconds for run in runs),
+        max(run.peak_bytes for run in runs),
+        None,
+        max(run.largest_process for run in runs),
+    )
 
 
 def warm(path: Path) -> None:
@@ -71,7 +78,7 @@ def _run(command: Command, log: Path, limit: float) -> Cost:
     # The kernel's figure misses no spike, but is that of the largest single process.
     peak = max(watch.peak, usage.ru_maxrss * _MAXRSS_UNIT)
     if not process.returncode:
-        return Cost(seconds, peak)
+        return Cost(seconds, peak, None, usage.ru_maxrss * _MAXRSS_UNIT)
     return Cost(seconds, peak, f"stopped after {limit:g} s" if seconds >= limit else _cause(process.returncode, log))
 
 

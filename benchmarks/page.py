@@ -15,11 +15,12 @@ import psutil
 ROOT = Path(__file__).parent.parent
 
 
-def add_options(parser: argparse.ArgumentParser, limit: float) -> None:
-    """Those that both commands have."""
+def add_options(parser: argparse.ArgumentParser, limit: float | None = None) -> None:
+    """Those that all commands have. Only one that measures time has a `limit` on it."""
     parser.add_argument("--page", type=Path, default=ROOT / "docs/benchmarks.md", help="the page to write into")
     parser.add_argument("--work", type=Path, default=ROOT / "build/benchmarks", help="for logs, results and models")
-    parser.add_argument("--time-limit", type=float, default=limit, help="seconds a process (default: %(default)s)")
+    if limit:
+        parser.add_argument("--time-limit", type=float, default=limit, help="seconds a process (default: %(default)s)")
 
 
 def write_section(page: Path, name: str, paragraphs: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Measure onnx-fp16 on a huge tensor and on long graphs, and write the result into the docs."""
+"""Measure onnx-fp16 on a huge tensor, on many large ones and on long graphs, and write the result into the docs."""
 
 from __future__ import annotations
 
@@ -20,14 +20,19 @@ MODES = {
 }
 _TABLE_AIMS = {"level0": 300e6, "verified": 1500e6}
 _LONGER, _CHAIN_AIM = 10, 12
+_DENSE_AIM = 1200e6
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
-    parser.add_argument("--only", choices=("table", "chain"), help="default: both")
+    parser.add_argument("--only", choices=list(SECTIONS), help="default: all")
+    parser.add_argument("--matrices", type=int, default=256, help="of 16 MiB each; half as many are measured too")
     parser.add_argument("--table-gb", type=float, default=6, help="its size; the run needs 2.5 times that of disk")
     parser.add_argument("--nodes", type=int, default=10_000, help="in the short chain; the long one has ten times more")
-    parser.add_argument("--chain-modes", nargs="+", choices=MODES, default=list(MODES), help="default: all")
+    parser.add_argument(
+        "--chain-modes", nargs="+", choices=MODES, default=["level0", "level1"], help="default: unverified"
+    )
+    parser.add_argument("--verified-nodes", type=int, default=1000, help="as --nodes, for the verified conversion")
     page.add_options(parser, limit=300)
     return parser.parse_args()
 
@@ -35,9 +40,7 @@ def parse_arguments() -> argparse.Namespace:
 def convert(kind: str, amount: int, modes: list[str], options: argparse.Namespace) -> dict[str, Cost]:
     costs = {}
     with tempfile.TemporaryDirectory(dir=options.work) as folder:
-        model = Path(folder, "model.onnx")
-        builder: Command = [sys.executable, "-m", "benchmarks.large_models", kind, str(amount), model.absolute()]
-        subprocess.run(builder, cwd=page.ROOT, check=True)
+        model = _built(kind, amount, folder)
         for mode in modes:
             flags: Command = MODES[mode] or ("--provider", "simulated", "--samples", model.with_suffix(".npz"))
             with tempfile.TemporaryDirectory(dir=folder) as output:
@@ -71,6 +74,40 @@ def chain_section(options: argparse.Namespace) -> Iterator[str]:
     yield page.table(("command", *(f"{size:,} nodes" for size in sizes), "ratio", "aim", "met"), rows)
 
 
+def dense_section(options: argparse.Namespace) -> Iterator[str]:
+    rows = []
+    for matrices in (options.matrices // 2, options.matrices):
+        cost = convert("dense", matrices, ["verified"], options)["verified"]
+        met = met_text(not cost.problem and cost.largest_process < _DENSE_AIM)
+        figures = (_time(cost), memory_text(cost.largest_process), f"under {memory_text(_DENSE_AIM)}", met)
+        rows.append((f"{matrices}, or {matrices / 64:g} GiB", *figures))
+    yield f"Measured on {page.machine()}."
+    yield page.table(("matrices", "time", "largest process", "aim", "met"), rows)
+
+
+def verified_chain_section(options: argparse.Namespace) -> Iterator[str]:
+    rows, own = [], []
+    for nodes in (options.verified_nodes, options.verified_nodes * _LONGER):
+        with tempfile.TemporaryDirectory(dir=options.work) as folder:
+            model = _built("chain", nodes, folder)
+            timer: Command = [sys.executable, "-m", "benchmarks.own_time", model, model.with_suffix(".npz")]
+            whole, loading = map(float, subprocess.check_output(timer, cwd=page.ROOT).split())
+        own.append(whole - loading)
+        rows.append((f"{nodes:,}", *map(seconds_text, (whole, loading, own[-1]))))
+    ratio = own[1] / own[0]
+    yield f"Measured on {page.machine()}."
+    yield page.table(("nodes", "whole conversion", "onnxruntime loading models", "all the rest"), rows)
+    yield f"The rest grows {ratio:.1f}×. The aim of at most {_CHAIN_AIM}× is met: {met_text(ratio <= _CHAIN_AIM)}."
+
+
+def _built(kind: str, amount: int, folder: str) -> Path:
+    model = Path(folder, "model.onnx").absolute()
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks.large_models", kind, str(amount), model], cwd=page.ROOT, check=True
+    )
+    return model
+
+
 def _command(mode: str) -> str:
     return f"`{' '.join(['optimize', *MODES[mode]])}`"
 
@@ -79,10 +116,18 @@ def _time(cost: Cost) -> str:
     return quoted(cost.problem) if cost.problem else seconds_text(cost.seconds)
 
 
+SECTIONS = {
+    "table": table_section,
+    "dense": dense_section,
+    "chain": chain_section,
+    "verified-chain": verified_chain_section,
+}
+
+
 def main() -> None:
     options = parse_arguments()
     options.work.mkdir(parents=True, exist_ok=True)
-    for name, section in (("table", table_section), ("chain", chain_section)):
+    for name, section in SECTIONS.items():
         if options.only in (None, name):
             page.write_section(options.page, name, list(section(options)))
 

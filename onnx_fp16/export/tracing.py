@@ -13,6 +13,7 @@ from onnxscript.version_converter import convert_version
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.export.axes import Axes, name_axes
+from onnx_fp16.export.padding_masks import plain_padding_masks
 from onnx_fp16.export.tidy import tidy
 from onnx_fp16.libraries import explained, quietly
 from onnx_fp16.runtime.feeds import Feed
@@ -72,7 +73,7 @@ def trace(computation: Computation, example: Feed, axes: Axes) -> Exported:
     with explained(f"{name} does not run on inputs {describe(example)}"):
         outputs = computation.run(example)
     dynamic = {key: dict.fromkeys(axes.get(key, ()), torch.export.Dim.AUTO) for key in example}
-    with explained(f"torch could not export {name}"), quietly(), torch.no_grad():
+    with explained(f"torch could not export {name}"), quietly(), torch.no_grad(), plain_padding_masks():
         program = torch.onnx.export(
             computation,
             kwargs={"feed": _tensors(example)},

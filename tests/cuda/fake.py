@@ -79,6 +79,10 @@ class _Session:
             return {name: value * self._gpu.spoils for name, value in outputs.items()}
         return outputs
 
+    def time_runs(self, feed, bind, warm_up, timed):
+        self.run(feed)
+        return [1e-3] * timed.runs
+
     def __enter__(self):
         return self
 

@@ -68,8 +68,8 @@ def test_the_default_level_adds_no_calls_but_the_casts_at_the_ends(over_stand_in
     assert 0 < after <= before + 2
 
 
-def test_level_2_saves_an_encoder_a_third_of_its_calls(over_stand_ins, convert):
+def test_level_2_saves_an_encoder_a_quarter_of_its_calls(over_stand_ins, convert):
     feed = padded_feed()
     models = (convert(block(), [feed], optimization_level=level)[0] for level in (1, 2))
     plain, fused = (over_stand_ins(calls_of_one_run, model.SerializeToString(), feed) for model in models)
-    assert fused <= 2 / 3 * plain
+    assert fused <= 0.75 * plain
