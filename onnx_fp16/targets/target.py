@@ -30,6 +30,8 @@ class Target:
     """Whether fp32 products get only 10 bits by default."""
     tf32_remedy: str = ""
     """How users turn that off."""
+    has_tensor_cores: bool = True
+    """Whether a product in the half type is several times as fast as one in fp32."""
     builds_engine: bool = False
     """Whether TensorRT compiles the file, so that building an engine shows that it loads."""
     refusal: Callable[[ModelProto], str | None] = lambda _: None

@@ -1,19 +1,24 @@
-"""The first search where the target adds products up in the half type: how long a sum may be.
+"""The first search where the target adds products up in the half type: which sums must be made in fp32.
 
-There every product has some of the error, and the longest have most, so bisecting the graph would find nothing.
-The products that this search moves to fp32 still store their weights in the half type.
+The products that this search moves to fp32 still store their weights in the half type. Every product has some of the
+error, and the longest have most. So where fp32 arithmetic costs little, as in a browser, the search only finds how long
+a sum may be. Where it would idle the tensor cores, repair's own search picks among the products.
 """
 
 from __future__ import annotations
 
 import bisect
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.rules.sums import sums_longer_than
 from onnx_fp16.tuning.bench import Bench
-from onnx_fp16.tuning.repair import Repaired
+from onnx_fp16.tuning.pieces import Piece
+from onnx_fp16.tuning.repair import Repaired, Search
 from onnx_fp16.tuning.trials import OutOfRuns, Trials
+from onnx_fp16.verification.outcome import Outcome
 from onnx_fp16.verification.verdict import AIM, Verdict
 
 _WORTHWHILE = 1.5  # Unless fp32 in all sums divides the error by this, the sums are not its cause.
@@ -24,23 +29,50 @@ def widen_long_sums(bench: Bench, findings: Findings, verdict: Verdict) -> Repai
     facts = bench.planner.facts
     if facts.target.terms_per_rounding is None or not verdict.needs_repair:
         return Repaired(findings, 0)
-    lengths = {terms for terms in facts.terms.values() if terms is not None}
-    limits = sorted({0, *lengths}, reverse=True)  # Each moves more products to fp32 than the one before.
-    trials, best = Trials(bench, findings, verdict.outcome), findings
+    trials = _SumTrials(bench, findings, verdict.outcome)
+    search = Search(trials, verdict.outcome.score)
+    with suppress(OutOfRuns):
+        # Joining regions would also mend faults that lie between the sums.
+        search.floor = trials.score(_with_limit(trials, 0), join=False)
+        if search.floor * _WORTHWHILE > verdict.outcome.score:
+            return Repaired(findings, trials.runs)
+        if not facts.target.has_tensor_cores:
+            _limit_the_length(search)
+        elif search.floor <= 1 < verdict.outcome.score:  # Otherwise repair weighs the sums against all else.
+            search.best = _with_limit(trials, 0)
+            search.keep_the_worst()
+    return Repaired(search.best, trials.runs)
 
-    def with_limit(limit: int) -> Findings:
-        return findings.keeping({step.key: keep for step, keep in sums_longer_than(facts, limit, or_unknown=True)})
+
+def _limit_the_length(search: Search) -> None:
+    trials, aim = search.trials, max(AIM, search.floor * _NEAR_THE_FLOOR)
+    lengths = {terms for terms in trials.planner.facts.terms.values() if terms}
+    search.best = _with_limit(trials, 0)
 
     def is_enough(limit: int) -> bool:
-        nonlocal best
-        if trials.score(with_limit(limit), give_up_above=aim) > aim:
+        if trials.score(_with_limit(trials, limit), give_up_above=aim) > aim:
             return False
-        best = with_limit(limit)
+        search.best = _with_limit(trials, limit)
         return True
 
-    with suppress(OutOfRuns):
-        floor = trials.score(with_limit(0), join=False)  # Joining would also mend faults that lie between the sums.
-        if floor * _WORTHWHILE <= verdict.outcome.score:
-            aim, best = max(AIM, floor * _NEAR_THE_FLOOR), with_limit(0)
-            bisect.bisect_left(limits[:-1], True, key=is_enough)
-    return Repaired(best, trials.runs)
+    bisect.bisect_left(sorted(lengths, reverse=True), True, key=is_enough)  # Each moves more to fp32 than the last.
+
+
+def _with_limit(trials: Trials, limit: int) -> Findings:
+    longer = sums_longer_than(trials.planner.facts, limit, or_unknown=True)
+    return trials.findings.keeping({step.key: keep for step, keep in longer})
+
+
+class _SumTrials(Trials):
+    """Only products change their precision, and no weight does."""
+
+    def __init__(self, bench: Bench, findings: Findings, first: Outcome) -> None:
+        super().__init__(bench, findings, first)
+        self.budget //= 2
+        self._keeps = {step.key: keep for step, keep in sums_longer_than(self.planner.facts, 0, or_unknown=True)}
+        products = (unit for unit in self.units if not self._keeps.keys().isdisjoint(unit.keys))
+        self.units = tuple(replace(unit, weights=0.0, cost=unit.cost - unit.weights) for unit in products)
+
+    def keeping(self, exact: Iterable[Piece], with_rounded_weights: Iterable[Piece] = ()) -> Findings:
+        keys = (key for piece in exact for key in piece.keys)
+        return self.findings.keeping({key: self._keeps[key] for key in keys if key in self._keeps})

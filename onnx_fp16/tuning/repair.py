@@ -139,6 +139,10 @@ class Search:
         if self.floor > 1:
             return  # What is still in the half type is so because the user asked for it.
         self.leave_layers_out_if_possible()
+        self.keep_the_worst()
+
+    def keep_the_worst(self) -> None:
+        """The three steps. The floor must be known, and within the tolerance."""
         pieces = self.locate(runs=self.trials.budget * _LOCATING, bearable=_FORECAST**2)
         count, goal = self.choose(pieces)
         goal = _Goal(goal.score, goal.risk - self.risk(pieces[count:]))

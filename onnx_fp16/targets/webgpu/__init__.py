@@ -24,6 +24,7 @@ def target(half: HalfType) -> Target:
         name="webgpu",
         label="WebGPU",
         half=half,
+        has_tensor_cores=False,
         provider="webgpu",
         searches_in_simulation=True,
         half_kernel=partial(common.kernel_in_table, _TABLE),
