@@ -12,7 +12,7 @@ from onnx_fp16 import OptimizationConfig, Report, optimize
 from tests.kit import dense, save
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -22,6 +22,8 @@ def blocks(page, language):
 
 def local_commands(page):
     """Those on the example model; the others download, and the tests of export and evaluation cover them."""
+    if page.parent.name == "guides":  # Their commands depend on each other, and have a test of their own.
+        return []
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [
         shlex.split(line, comments=True)[1:] for line in lines if re.match(r"onnx-fp16 \w+ model(\.fp16)?\.onnx", line)
