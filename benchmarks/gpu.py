@@ -67,7 +67,7 @@ class Findings:
         timed = benchmark_models(list(map(str, files)), OptimizationConfig(), None, "cuda")
         medians = np.array([latency.median for latency in timed.latencies])
         cells = [f"{1000 * median:.2f} ms, {medians[0] / median:.2f}×" for median in medians]
-        self.times.append([name, page.quoted(timed.origin), *cells])
+        self.times.append([name, page.quoted(timed.samples), *cells])
 
 
 def _converted(source: Path, target: Path, settings: dict[str, Any], samples: Any) -> Path:

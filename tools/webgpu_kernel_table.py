@@ -43,6 +43,8 @@ def one_node(schema, in_half: list[str]) -> onnx.ModelProto:
         return helper.make_value_info(name, types.parse(next(each for each in wanted if each in formal.types)))
 
     inputs = [declared(formal, f"in{at}") for at, formal in enumerate(schema.inputs[: max(schema.min_input, 1)])]
+    if schema.name == "Resize" and len(inputs) == 1:  # Its scales became optional, but it needs them or sizes.
+        inputs = [declared(formal, f"in{at}") for at, formal in enumerate(schema.inputs[:3])]
     outputs = [helper.make_empty_tensor_value_info(f"out{at}") for at in range(max(schema.min_output, 1))]
     attributes = {name: ATTRIBUTES.get(name, 1) for name, each in schema.attributes.items() if each.required}
     if "hidden_size" in schema.attributes:

@@ -52,8 +52,10 @@ class _Attempts:
         config = self.workspace.config
         if not (config.repair and config.fp16) or candidate.verdict is None or candidate.verdict.backend.fault:
             return candidate
+        is_last_resort = self.workspace.target.searches_in_simulation and self.judge.backend.method != "simulated"
         for search in (keep_state_updates, widen_long_sums, repair, repair_probes):
-            candidate = self.after(search, candidate)
+            if candidate.fails or not is_last_resort:
+                candidate = self.after(search, candidate)
         return candidate
 
     def after(self, search: _Search, candidate: Candidate) -> Candidate:
