@@ -10,6 +10,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
+from onnx_fp16.export.reshapes import copy_unchanged_axes
+
 # Where `Computation` keeps the model, which torch puts before every weight's and module's name.
 _PREFIX = "model."
 
@@ -20,6 +22,7 @@ def tidy(model: ir.Model, output_names: Sequence[str]) -> None:
     _store_weights_transposed(model.graph)
     # Resolves CastLike and sequences of tensors, which have no place in a finished model.
     fold_constants(model, should_fold=_may_fold)
+    copy_unchanged_axes(model.graph)
     common.RemoveUnusedNodesPass()(model)
     common.RemoveUnusedOpsetsPass()(model)
     _name_outputs(model.graph, output_names)

@@ -115,7 +115,7 @@ def test_a_given_task_beats_the_architecture_and_needs_no_tokenizer(tmp_path):
         ("Model", "text-classification", "lacks weights.*classifier.weight"),
         ("Model", "fillmask", "Did you mean 'fill-mask'"),
         ("Model", "ctc", "could not be loaded by AutoModelForCTC"),
-        ("ForMultipleChoice", None, "BertForMultipleChoice does not run on"),
+        ("ForMultipleChoice", None, "does not run on inputs input_ids"),
     ],
 )
 def test_a_task_that_does_not_suit_the_checkpoint_is_refused(head, task, message, tmp_path):
@@ -125,3 +125,11 @@ def test_a_task_that_does_not_suit_the_checkpoint_is_refused(head, task, message
         optimize(source, tmp_path / "out", OptimizationConfig(task=task))
 
     assert not (tmp_path / "out").exists()
+
+
+def test_the_attention_of_wav2vec2_is_fused_though_its_lengths_come_from_divisions(tmp_path):
+    report = optimize(
+        tiny_models.wav2vec2(tmp_path / "source"), tmp_path / "out", OptimizationConfig(optimization_level=2)
+    )
+    (graph,) = report.graphs.values()
+    assert (graph.verdict, graph.fusions.get("Attention")) == ("passed", 1)

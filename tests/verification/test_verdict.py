@@ -9,7 +9,7 @@ import pytest
 from onnx_fp16 import InputError, OptimizationConfig, VerificationError, verify
 from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.runtime.process import worker
-from tests.kit import dense, matrix, normal, parse
+from tests.kit import dense, matrix, normal, parse, runs_in
 
 
 def check(reference, candidate, samples, **settings):
@@ -134,3 +134,14 @@ def test_outputs_in_another_order_or_of_another_kind_fail(outputs, body, cause):
     reference = parse("(float[N] x) => (float[N] a, float[N] b) { a = Abs(x) b = Neg(x) }")
     with pytest.raises(VerificationError, match=cause):
         check(reference, parse(f"(float[N] x) => ({outputs}) {{ {body} }}"), {"x": np.float32([1, -2])})
+
+
+def test_a_file_passes_though_only_cuda_has_one_of_its_fp16_kernels(convert):
+    text = """(float[4,48] x, int64[4,1] rows) => (float[4,48] y) {
+        h = MatMul(x, w)  m = ScatterND<reduction="max">(x, rows, h)  y = MatMul(m, w)
+    }"""
+    source, feed = parse(text, opset=18, w=matrix()), {"x": normal(4, 48), "rows": np.array([[0], [0], [2], [3]])}
+    forced, _ = convert(source, verify=False, op_allow_list=["ScatterND"])
+    assert runs_in(forced, "ScatterND") == ["float16"]
+    assert verify(source, forced, OptimizationConfig(provider="simulated"), samples=[feed]).verdict == "passed"
+    assert not any(kept.rule == "repair" for kept in convert(source, [feed])[1].kept_fp32)
