@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnx_fp16.errors import InputError, VerificationError
+from onnx_fp16.export.ties import FollowingTies
 from onnx_fp16.libraries import explained
 from onnx_fp16.progress import advance
 from onnx_fp16.report import Report
@@ -34,6 +35,9 @@ def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Seq
             actual = graph.run(feed)
         except InputError as error:
             raise _failure(graph, math.inf, f"The exported {error}") from error
+        if not _agree(actual, expected) and (choices := graph.choices(feed)):
+            with FollowingTies(choices):
+                expected = reference(feed)
         for name, value in expected.items():
             # An output that torch gives for this feed alone was not traced.
             gap = relative_error(actual[name], value) if name in actual else math.inf
@@ -42,6 +46,10 @@ def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Seq
                 raise _failure(graph, gap, f"{problem}, and {TOLERANCE:g} is allowed.")
             worst = max(worst, gap)
     return worst
+
+
+def _agree(actual: Feed, expected: Feed) -> bool:
+    return all(name in actual and relative_error(actual[name], value) <= TOLERANCE for name, value in expected.items())
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from onnx import ValueInfoProto
 
 from onnx_fp16.errors import InputError, RunError
 from onnx_fp16.graph.interface import required_inputs
@@ -50,6 +51,17 @@ class GraphFile:
             return self._session.run(self.feed(values))
         except RunError as error:
             raise InputError(f"{self.path.name} does not run on inputs {describe(values)}: {error}.") from None
+
+    def choices(self, values: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """The indices that each TopK of the main graph returns, on a feed that the graph runs on."""
+        names = [node.output[1] for node in self._model.graph.node if node.op_type == "TopK"]
+        if not names:
+            return []
+        with scratch_space() as scratch:
+            model = load(self.path, scratch).model
+            model.graph.output.extend(ValueInfoProto(name=name) for name in names if name not in self.outputs)
+            with Executor().open(portable(model, scratch)) as session:
+                return list(session.run(self.feed(values), names).values())
 
     def close(self) -> None:
         if self._session:

@@ -36,6 +36,7 @@ from onnx_fp16.verification.verdict import AIM, Verdict
 _FORECAST = 0.7  # The score that the pieces left in the half type may be expected to give on other inputs.
 _BARELY = 0.75  # A pass with a higher score is worth more to improve.
 _NEGLIGIBLE = 0.05
+_NO_WORSE = 1.15  # Rounding differently moves a score by about this factor.
 _LOCATING = 0.55  # The share of the budget that locating may take.
 
 # Costs, where all weights are 1 and all matrix work is 1.
@@ -66,6 +67,7 @@ def repair(bench: Bench, findings: Findings, verdict: Verdict) -> Repaired:
             search.bring_within_tolerance()
         else:
             search.widen_margin()
+        search.round_the_last_weights()
     return Repaired(search.best, search.trials.runs)
 
 
@@ -258,6 +260,18 @@ class Search:
             else:
                 continue
             yield trials.keeping(exact, with_rounded_weights)
+
+    def round_the_last_weights(self) -> None:
+        """Users assert that no fp32 weight is left. If the search kept only a few, try whether it needs them."""
+        trials, kept = self.trials, self.best.kept
+        exact = [unit for unit in trials.units if unit.keys[0] in kept and kept[unit.keys[0]].exact]
+        if self.best is trials.findings or not 0 < sum(unit.weights for unit in exact) <= _NEARLY_FREE:
+            return
+        keys = (key for unit in exact if unit.weights for key in unit.keys)
+        rounded = self.best.keeping({key: replace(kept[key], exact=False) for key in keys})
+        score = trials.score(rounded, give_up_above=1)
+        if score <= AIM or score <= min(1, _NO_WORSE * trials.score(self.best)):
+            self.best = rounded
 
     def split(self, piece: Piece) -> list[Piece]:
         """Its two halves, measured. The later comes first, since it is the quicker to run."""

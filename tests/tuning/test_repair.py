@@ -143,3 +143,11 @@ def test_progress_shows_the_best_so_far_and_the_time_left(convert):
         convert(chain(CANCELLING), FEEDS)
     pattern = r"repair: best error \d\.\de-0\d with [\d.]+ % of the weights in fp16, at most \d+ s left"
     assert any(re.fullmatch(pattern, line) for line in lines)
+
+
+def test_a_small_weight_of_a_repaired_node_is_stored_in_fp16_if_that_is_enough(convert):
+    model, report = convert(
+        chain("[up] high = Add(h4, offsets) [down] out = Sub(high, offsets)", offsets=normal(48) + 500), FEEDS
+    )
+    assert (repaired(report), report.fp32_weights) == (["down", "up"], [])
+    assert stored(model)["offsets"].dtype == np.float16
