@@ -238,6 +238,7 @@ class _Rewriter:
         self.flow, self.scratch, self.build = flow, scratch, edit.Builder(flow.model)
         self.steps = {step.key: step for step in flow.steps}
         self.renames: dict[str, str] = {}
+        self.factors: set[str] = set()
         self.made: dict[tuple[str, int], str] = {}
 
     def rewrite(self, stream: _Stream, bits: int) -> None:
@@ -268,7 +269,7 @@ class _Rewriter:
         edit.rename(model, self.renames)
         for graph in walk.graphs(model.graph):
             sort_nodes(graph)
-        prune(model, only={value for value, _ in self.made})
+        prune(model, only={value for value, _ in self.made} | self.factors)
         self.scratch.settle(model)
         return model
 
@@ -287,5 +288,6 @@ class _Rewriter:
         return self.made[value, bits]
 
     def _multiply(self, source: str, factor: float, output: str, beside: str) -> None:
-        self.build("Mul", source, self.build.constant(factor, name="power_of_two"), output=output)
+        self.factors.add(constant := self.build.constant(factor, name="power_of_two"))
+        self.build("Mul", source, constant, output=output)
         self.flow.home[beside].node.extend(self.build.take())
