@@ -22,11 +22,11 @@ _LEVEL_1 = (
     remove_dead,
     fold_constants,
     fold_shapes,
-    bypass_idle_steps,
     fold_batchnorm,
     merge_duplicates,
     remove_dead,
 )
+_LEVEL_2 = (bypass_idle_steps, *_LEVEL_1)
 _RESPELLINGS = (respell_rms_norms, multiply_outer_products)
 _MAX_ROUNDS = 12  # Each round lets shape inference see a little further.
 
@@ -36,7 +36,7 @@ def run_passes(context: Context, level: int) -> dict[str, int]:
     counts = Counter({simplify_casts.__name__: simplify_casts(context)})
     for _ in range(_MAX_ROUNDS if level else 0):
         before = counts.total()
-        for run in _LEVEL_1:
+        for run in _LEVEL_1 if level == 1 else _LEVEL_2:
             counts[run.__name__] += run(context)
         if counts.total() == before:
             break

@@ -25,6 +25,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from onnx_fp16.errors import warn
 from onnx_fp16.precision.mixed import LEFT
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.work import in_half, matrix_steps
@@ -36,6 +37,8 @@ from onnx_fp16.verification.verdict import AIM, Verdict
 _FORECAST = 0.7  # The score that the pieces left in the half type may be expected to give on other inputs.
 _BARELY = 0.75  # A pass with a higher score is worth more to improve.
 _NEGLIGIBLE = 0.05
+_AMPLIFYING = 4  # Pieces without a fault whose spread is this wide lie before an amplifier, if there are several.
+_ENOUGH_WITNESSES = 4
 _NO_WORSE = 1.15  # Rounding differently moves a score by about this factor.
 _LOCATING = 0.55  # The share of the budget that locating may take.
 
@@ -68,6 +71,11 @@ def repair(bench: Bench, findings: Findings, verdict: Verdict) -> Repaired:
         else:
             search.widen_margin()
         search.round_the_last_weights()
+    if search.has_amplifier:
+        warn(
+            f"The model amplifies a rounding error at least {_AMPLIFYING} times more on one sample than "
+            "on another. Some other input may be amplified beyond the tolerance, so verify it on many more samples."
+        )
     return Repaired(search.best, search.trials.runs)
 
 
@@ -87,6 +95,7 @@ class Search:
         self.best = trials.findings
         self.floor = 0.0
         """The score with all of `whole` in fp32."""
+        self.has_amplifier = False
         weights = sum(stored.size for stored in trials.planner.flow.stored.values())
         self.least_cost_to_split = min(weights / 1e10, 0.05)
         """A cheaper piece is not worth more runs. This grows with the model, since so does the time of a run."""
@@ -146,6 +155,8 @@ class Search:
     def keep_the_worst(self) -> None:
         """The three steps. The floor must be known, and within the tolerance."""
         pieces = self.locate(runs=self.trials.budget * _LOCATING, bearable=_FORECAST**2)
+        noisy = [piece for piece in pieces if _NEGLIGIBLE < piece.score <= 1]
+        self.has_amplifier = sum(piece.spread >= _AMPLIFYING for piece in noisy) >= _ENOUGH_WITNESSES
         count, goal = self.choose(pieces)
         goal = _Goal(goal.score, goal.risk - self.risk(pieces[count:]))
         self.best = self.trials.keeping(pieces[:count])

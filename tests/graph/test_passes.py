@@ -103,5 +103,10 @@ def test_batchnorm_folds_into_conv_unless_it_is_blocked(optimised, settings, lef
 def test_only_a_step_that_changes_nothing_is_bypassed(optimised, step, is_idle):
     numbers = {"one": 1.0, "zero": 0.0, "nested_one": [[[1.0]]], "start": [0], "end": [2**63 - 1], "axis": [1]}
     rank = "A,B,C" if "nested" in step else "A,B"
-    model = optimised(f"(float[N,48] x) => (float[{rank}] y) {{ h = {step}  y = Tanh(h) }}", **numbers, stride=[2])
+    model = optimised(
+        f"(float[N,48] x) => (float[{rank}] y) {{ h = {step}  y = Tanh(h) }}",
+        settings={"optimization_level": 2},
+        **numbers,
+        stride=[2],
+    )
     assert (ops(model) == ["Tanh"]) == is_idle

@@ -151,3 +151,14 @@ def test_a_small_weight_of_a_repaired_node_is_stored_in_fp16_if_that_is_enough(c
     )
     assert (repaired(report), report.fp32_weights) == (["down", "up"], [])
     assert stored(model)["offsets"].dtype == np.float16
+
+
+@pytest.mark.parametrize(("gains", "is_warned"), [((1, 12), True), ((12, 12), False)])
+def test_a_model_that_amplifies_errors_on_some_samples_is_warned_of(convert, gains, is_warned):
+    lines = [f"a{n} = MatMul(h{n}, w{n}) h{n + 1} = Tanh(a{n})" for n in range(12)]
+    text = f"(float[N,48] h0, float gain) => (float[N,48] y) {{ {' '.join(lines)} g = Mul(h12, gain) y = Sin(g) }}"
+    source = parse(text, **{f"w{n}": matrix(seed=n) * 1.5 for n in range(12)})
+    feeds = [{"h0": normal(16, 48, seed=seed), "gain": np.array(gain, np.float32)} for seed, gain in enumerate(gains)]
+    _, report = convert(source, feeds, probes=False)
+    assert report.repair_runs
+    assert any("amplifies a rounding error" in warning for warning in report.warnings) == is_warned
