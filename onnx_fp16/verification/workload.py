@@ -29,17 +29,22 @@ class Workload:
 
 
 def measure_work(judge: Judge, flow: Flow) -> dict[str, float]:
-    """Multiply-adds by step, over the first few samples."""
-    return _measure(judge, flow, judge.evidence.samples[:_SAMPLES], ()).work
+    """Multiply-adds by step, on a sample of middling size."""
+    return _measure(judge, flow, _chosen(judge, flow, rank=0.5), ()).work
 
 
 def sketch_workload(judge: Judge, flow: Flow) -> Workload:
-    """On the smallest sample, unless the model has branches, of which one sample takes only one."""
-    samples = judge.evidence.samples[:_SAMPLES]
-    if not any(step.op == "If" for step in flow.steps):
-        samples = [min(samples, key=lambda sample: sample.elements)]
+    """On the smallest sample."""
     values = [name for node in flow.model.graph.node for name in node.output if flow.types.get(name) == FLOAT]
-    return _measure(judge, flow, samples, values)
+    return _measure(judge, flow, _chosen(judge, flow, rank=0), values)
+
+
+def _chosen(judge: Judge, flow: Flow, rank: float) -> list[Sample]:
+    """The sample of this rank by size. A model with branches gets several, since one sample takes only one branch."""
+    if any(step.op == "If" for step in flow.steps):
+        return judge.evidence.samples[:_SAMPLES]
+    by_size = sorted(judge.evidence.samples, key=lambda sample: sample.elements)
+    return [by_size[int(rank * (len(by_size) - 1))]]
 
 
 def _measure(judge: Judge, flow: Flow, samples: Sequence[Sample], sized: Sequence[str]) -> Workload:
