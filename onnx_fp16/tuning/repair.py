@@ -187,8 +187,9 @@ class Search:
         while self.trials.runs + 2 <= runs:
             suspects = pieces[: max(self.count_to_keep(pieces, bearable), 1)]
             harmful = [piece for piece in suspects if self.can_split(piece) and self.risk([piece]) > _NEGLIGIBLE**2]
-            if affordable <= _NEARLY_FREE:  # Only an error that sits in one place can be mended for that little.
-                harmful = [piece for piece in harmful if piece.score > self.whole.score / 2]
+            if affordable < math.inf:  # The less there is to spend, the more of the error must sit in one place.
+                least = self.whole.score / (2 if affordable <= _NEARLY_FREE else 4)
+                harmful = [piece for piece in harmful if piece.score > least]
             if not harmful:
                 break
             # Splitting gains most where a piece is both harmful and dear.
