@@ -31,9 +31,17 @@ class Bench(ExitStack):
         return sketch_workload(self.judge, self.planner.flow)
 
     def outcome(self, plan: Plan, samples: Sequence[Sample], give_up_above: float) -> Outcome:
+        in_stretches = None
         if self._runs_in_stretches and all(sample.scenario is ONCE for sample in samples):
-            return self.judge.tally(self._stretches.runner_of(plan), samples, give_up_above)
-        return self.judge.compare(self._apply(self.planner.flow.model, plan), samples, give_up_above)
+            in_stretches = self.judge.tally(self._stretches.runner_of(plan), samples, give_up_above)
+            if not in_stretches.fault:
+                return in_stretches
+        whole = self.judge.compare(self._apply(self.planner.flow.model, plan), samples, give_up_above)
+        if (
+            in_stretches and not whole.fault
+        ):  # onnxruntime's shape inference may refuse a part of a graph that it takes.
+            self._runs_in_stretches = False
+        return whole
 
     @cached_property
     def _stretches(self) -> Stretches:

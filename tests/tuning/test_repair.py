@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, progress, verify
+from onnx_fp16.errors import RunError
 from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece
 from tests.kit import dense, matrix, normal, parse, runs_in, stored
@@ -162,3 +163,11 @@ def test_a_model_that_amplifies_errors_on_some_samples_is_warned_of(convert, gai
     _, report = convert(source, feeds, probes=False)
     assert report.repair_runs
     assert any("amplifies a rounding error" in warning for warning in report.warnings) == is_warned
+
+
+def test_a_stretch_that_does_not_load_leaves_the_search_to_the_whole_model(convert, monkeypatch):
+    def refuse(*_):
+        raise RunError("it does not load")
+
+    monkeypatch.setattr("onnx_fp16.verification.judge.Judge.open_beside_others", refuse)
+    assert repaired(convert(chain(CANCELLING), FEEDS)[1]) == ["down", "up"]
