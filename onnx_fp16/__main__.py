@@ -1,3 +1,3 @@
-from onnx_fp16.cli import main
+from onnx_fp16.cli import run
 
-main()
+run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import signal
 import sys
@@ -60,3 +61,9 @@ def main() -> None:
         app(spread_lists(sys.argv[1:]), prog_name="onnx-fp16")
     finally:
         flush_stderr()
+
+
+def run() -> None:
+    """The command as a process. It spares Python the search for garbage as it ends, which takes a noticeable time."""
+    atexit.register(gc.freeze)
+    main()
