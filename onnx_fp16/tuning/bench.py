@@ -37,9 +37,8 @@ class Bench(ExitStack):
             if not in_stretches.fault:
                 return in_stretches
         whole = self.judge.compare(self._apply(self.planner.flow.model, plan), samples, give_up_above)
-        if (
-            in_stretches and not whole.fault
-        ):  # onnxruntime's shape inference may refuse a part of a graph that it takes.
+        # onnxruntime's shape inference may refuse a part of a graph that it takes whole.
+        if in_stretches and not whole.fault:
             self._runs_in_stretches = False
         return whole
 

@@ -192,10 +192,10 @@ class Search:
                 harmful = [piece for piece in harmful if piece.score > least]
             if not harmful:
                 break
-            # Splitting gains most where a piece is both harmful and dear.
-            piece = max(harmful, key=lambda piece: min(self.risk([piece]), 1) * piece.cost)
             if affordable <= _NEARLY_FREE:
                 piece = max(harmful, key=lambda piece: piece.score * (piece.cost > affordable / 4))
+            else:  # Splitting gains most where a piece is both harmful and dear.
+                piece = max(harmful, key=lambda piece: min(self.risk([piece]), 1) * piece.cost)
             pieces.remove(piece)
             pieces = sorted([*pieces, *self.split(piece)], key=lambda piece: -self.risk([piece]) / piece.cost)
         return pieces

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -86,9 +87,11 @@ class Judge:
         except RunError as error:
             return Outcome(fault=f"The {self.target.half.label} model does not load: {error}.")
 
+        done = itertools.count()
+
         def play(sample: Sample) -> Outputs:
             if samples is None:
-                advance("verify", chosen.index(sample), len(chosen))
+                advance("verify", next(done), len(chosen))
             return sample.scenario.play(runner.run, sample.feed.load())
 
         with runner:

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import NodeProto
 
-from onnx_fp16.graph import edit, walk
+from onnx_fp16.graph import walk
 from onnx_fp16.graph.passes import Context
+from onnx_fp16.graph.passes.identities import bypass
 from onnx_fp16.graph.stored import Stored, stored_tensors
 
 _NEUTRAL = {"Mul": 1, "Div": 1, "Add": 0, "Sub": 0, "And": True, "Or": False}
@@ -16,16 +17,8 @@ _TO_THE_END = np.iinfo(np.int64).max
 
 
 def bypass_idle_steps(context: Context) -> int:
-    graph, stored = context.model.graph, stored_tensors(context.model)
-    returned = set(edit.returned_names(graph))
-    aliases: dict[str, str] = {}
-    for scope in walk.graphs(graph):
-        for node in scope.node:
-            source = _unchanged_input(node, stored)
-            if source and context.may_change(node) and node.output[0] not in returned:
-                aliases[node.output[0]] = aliases.get(source, source)
-    edit.redirect(graph, aliases)
-    return len(aliases)
+    stored = stored_tensors(context.model)
+    return bypass(context, lambda node: _unchanged_input(node, stored))
 
 
 def _unchanged_input(node: NodeProto, stored: Mapping[str, Stored]) -> str:
