@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 
@@ -63,3 +63,12 @@ class Plan:
     """Whether a copy that is made of a weight may be stored in fp16."""
     split: frozenset[str] = frozenset()
     """The tensors that need all their digits, but may not be stored in fp32. Each is stored as a sum of parts."""
+
+    def decisions(self, about: frozenset[str] | None = None) -> Hashable:
+        """Equal for two plans of one graph if they convert it alike, or at least these steps and tensors of it."""
+        named = (self.kept, self.rescaled, self.split)
+        valued = (self.half_tensors, self.saturated)
+        return (
+            *(frozenset(names) if about is None else about.intersection(names) for names in named),
+            *(frozenset(item for item in each.items() if about is None or item[0] in about) for each in valued),
+        )

@@ -12,7 +12,7 @@ from onnx_fp16.graph.interface import required_inputs
 from onnx_fp16.runtime.executor import Executor, Session
 from onnx_fp16.runtime.feeds import Feed, Outputs
 from onnx_fp16.runtime.portable import Portable, portable
-from onnx_fp16.runtime.segments import Branch, Segment, Side, cut
+from onnx_fp16.runtime.segments import Branch, Outline, Segment, Side, cut
 from onnx_fp16.storage.scratch import Scratch
 
 
@@ -43,7 +43,7 @@ class SegmentedSession:
     def __init__(self, model: ModelProto, side: Side, executor: Executor, scratch: Scratch) -> None:
         self._side, self._executor, self._scratch = side, executor, scratch
         self._required = [value.name for value in required_inputs(model) if value.type.HasField("tensor_type")]
-        self._portables: dict[int, Portable] = {}
+        self._portables: dict[tuple[int, Outline], Portable] = {}
 
     def run(self, feed: Feed, names: list[str] | None = None, time_limit: float | None = None) -> Outputs:
         if missing := [name for name in self._required if name not in feed]:
@@ -60,16 +60,17 @@ class SegmentedSession:
                 returned = self._run_side(taken, dict(values), time_limit)
                 values |= {name: returned[result] for name, result in zip(stage.outputs, taken.results, strict=True)}
             else:
-                with self._executor.open(self._portable(stage)) as session:
-                    feed = {name: values[name] for name in stage.reads if name in values}
+                feed = {name: values[name] for name in stage.reads if name in values}
+                with self._executor.open(self._portable(stage, stage.outline(feed))) as session:
                     values |= session.run(feed, None, time_limit)
             values = {name: value for name, value in values.items() if last_use.get(name, -1) > at}
         return values
 
-    def _portable(self, segment: Segment) -> Portable:
-        if id(segment) not in self._portables:
-            self._portables[id(segment)] = portable(segment.model, self._scratch)
-        return self._portables[id(segment)]
+    def _portable(self, segment: Segment, outline: Outline) -> Portable:
+        key = (id(segment), outline)
+        if key not in self._portables:
+            self._portables[key] = portable(segment.model_for(outline), self._scratch)
+        return self._portables[key]
 
     def close(self) -> None:
         """Between runs nothing is loaded."""

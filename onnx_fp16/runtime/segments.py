@@ -18,10 +18,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
-from onnx_fp16.graph import types, walk
+from onnx_fp16.graph import edit, types, walk
 from onnx_fp16.graph.stored import stored_tensors
+from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.runtime.memory import available_bytes
 from onnx_fp16.storage import tensors
 
@@ -32,6 +34,10 @@ _ONE_PIECE = 1.5  # A model of up to this many budgets is not cut, since each cu
 _REPEATED = ("Cast", "Transpose", "Identity", "DequantizeLinear")
 _NUMPY_KINDS = "bool float float16 double string int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 _CAN_BE_PASSED = {form.format(kind) for kind in _NUMPY_KINDS.split() for form in ("tensor({})", "seq(tensor({}))")}
+_MOST_SIZES = 16  # A Pad has two for each axis.
+
+Outline = tuple[tuple[str, tuple[int | None, ...]], ...]
+"""Inputs of a segment, each with a shape."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,26 @@ class Segment:
     @property
     def reads(self) -> list[str]:
         return [value.name for value in self.model.graph.input]
+
+    def outline(self, feed: Feed) -> Outline:
+        """The shapes to declare for this feed: the rank of each tensor, and the length of each vector of sizes.
+
+        Without them, onnxruntime takes a Resize's sizes to be empty, and its optimiser may crash on a Transpose.
+        """
+        shapes = []
+        for declared in self.model.graph.input:
+            value = feed.get(declared.name)
+            if isinstance(value, np.ndarray) and not declared.type.tensor_type.HasField("shape"):
+                may_be_sizes = value.dtype.kind == "i" and value.ndim == 1 and value.size <= _MOST_SIZES
+                shapes.append((declared.name, value.shape if may_be_sizes else (None,) * value.ndim))
+        return tuple(shapes)
+
+    def model_for(self, outline: Outline) -> ModelProto:
+        model, shapes = edit.copy(self.model), dict(outline)
+        for value in model.graph.input:
+            if value.name in shapes:
+                value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shapes[value.name]))
+        return model
 
 
 @dataclass(frozen=True)

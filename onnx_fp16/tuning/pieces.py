@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from onnx_fp16.graph.flow import Step
 from onnx_fp16.graph.operators import SIZES
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.precision.planner import Planner
-from onnx_fp16.verification.evidence import Sample
+from onnx_fp16.tuning.gauges import Gauge
 
 _UNBOUNDED = 1e6  # Stands for the score of a NaN.
 _NEARLY_ALL = 0.75
@@ -28,14 +27,6 @@ class Unit:
     """Of keeping them in fp32, where all weights cost 1 and all matrix work costs 1."""
     has_layer: bool
     """Whether one of them applies learned weights."""
-
-
-class Gauge(NamedTuple):
-    """A sample that pieces are measured on."""
-
-    sample: Sample
-    factor: float
-    """Takes a score on it to the one to expect on the whole batch, if it is one row of that."""
 
 
 @dataclass(frozen=True, eq=False)

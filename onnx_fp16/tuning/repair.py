@@ -40,6 +40,7 @@ _NEGLIGIBLE = 0.05
 _AMPLIFYING = 4  # Pieces without a fault whose spread is this wide lie before an amplifier, if there are several.
 _ENOUGH_WITNESSES = 4
 _NO_WORSE = 1.15  # Rounding differently moves a score by about this factor.
+_CLEAR_GAIN = 0.6  # The score once about two thirds of the squared error are gone.
 _LOCATING = 0.55  # The share of the budget that locating may take.
 
 # Costs, where all weights are 1 and all matrix work is 1.
@@ -104,6 +105,8 @@ class Search:
         """The model passes narrowly, and may not on other inputs. Buy what margin is cheap."""
         self.trials.budget //= 4
         affordable = _CHEAP if self.whole.score > _BARELY else _NEARLY_FREE
+        if affordable == _NEARLY_FREE and not self.is_mostly_in_units_up_to(affordable):
+            return
         chosen: list[Piece] = []
         for piece in self.locate(runs=self.trials.budget - 4, affordable=affordable):
             if piece.score > _NEGLIGIBLE and total_cost([*chosen, piece]) <= affordable:
@@ -116,8 +119,14 @@ class Search:
                 break
             findings = self.trials.keeping(chosen[:count])
             score = self.trials.score(findings, give_up_above=lowest)
-            if score < lowest:
+            if score * _NO_WORSE < lowest:
                 self.best, lowest = findings, score
+
+    def is_mostly_in_units_up_to(self, cost: float) -> bool:
+        """Try all such units in fp32 at once. If even that gains little, no choice among them can gain more."""
+        cheap = Piece(tuple(unit for unit in self.whole.units if unit.cost <= cost), self.whole.score)
+        enough = _CLEAR_GAIN * self.whole.score
+        return bool(cheap.units) and self.trials.score(self.trials.keeping([cheap]), give_up_above=enough) <= enough
 
     def buy_down(self, affordable: float) -> None:
         """Bring probes within the tolerance, or much nearer to it, if that costs no more than is affordable."""

@@ -26,7 +26,7 @@ from onnx import ModelProto
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.precision.plan import Plan
-from onnx_fp16.runtime.feeds import Outputs, arrays
+from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
 from onnx_fp16.runtime.segments import SEGMENT_BYTES, Segment, cut_at
 from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.storage import tensors
@@ -37,6 +37,8 @@ from onnx_fp16.verification.workload import Workload
 ApplyPlan = Callable[[ModelProto, Plan], ModelProto]
 
 _MOST_STRETCHES, _FEWEST_NODES = 12, 8
+_WIDEST_BORDER = 0.2  # As a share of the elements that an average stretch computes.
+_FEW_ELEMENTS = 100_000
 _LOADED_VERSIONS = 3  # Of one stretch. A search keeps coming back to all fp32, and to its best plan.
 _REMEMBERED_BYTES = SEGMENT_BYTES // 2
 
@@ -54,7 +56,7 @@ class Stretches:
 
     def runner_of(self, plan: Plan) -> Callable[[Sample], Outputs]:
         """What the model gives for a sample under this plan."""
-        decisions = [stretch.decisions(plan) for stretch in self._stretches]
+        decisions = [plan.decisions(stretch.names) for stretch in self._stretches]
 
         def run(sample: Sample) -> Outputs:
             values = sample.feed.load()
@@ -63,7 +65,7 @@ class Stretches:
                 returned = self._returned.get(key)
                 if returned is None:
                     feed = {name: values[name] for name in stretch.segment.reads if name in values}
-                    returned = self._loaded(stretch, decisions[at], plan).run(feed)
+                    returned = self._loaded(stretch, decisions[at], plan, feed).run(feed)
                     if not self._stays_loaded:
                         stretch.loaded.close()
                     if _bytes_of(returned) <= _REMEMBERED_BYTES / 4:
@@ -79,11 +81,12 @@ class Stretches:
         for stretch in self._stretches:
             stretch.loaded.close()
 
-    def _loaded(self, stretch: _Stretch, decisions: Hashable, plan: Plan) -> Runner:
-        if decisions not in stretch.loaded:
-            model = self._apply(stretch.segment.model, stretch.own_part(plan))
-            stretch.loaded[decisions] = self._judge.open_beside_others(model)
-        return stretch.loaded[decisions]
+    def _loaded(self, stretch: _Stretch, decisions: Hashable, plan: Plan, feed: Feed) -> Runner:
+        outline = stretch.segment.outline(feed)
+        if (decisions, outline) not in stretch.loaded:
+            model = self._apply(stretch.segment.model_for(outline), stretch.own_part(plan))
+            stretch.loaded[decisions, outline] = self._judge.open_beside_others(model)
+        return stretch.loaded[decisions, outline]
 
 
 class _Stretch:
@@ -91,7 +94,7 @@ class _Stretch:
         self.segment, self.loaded = segment, _Runners(_LOADED_VERSIONS)
 
     @cached_property
-    def _names(self) -> frozenset[str]:
+    def names(self) -> frozenset[str]:
         """All that the stretch stores or computes."""
         graph = self.segment.model.graph
         defined = {name for scope in walk.graphs(graph) for name in walk.defined_names(scope)}
@@ -100,15 +103,9 @@ class _Stretch:
     def own_part(self, plan: Plan) -> Plan:
         return replace(
             plan,
-            half_tensors={name: shift for name, shift in plan.half_tensors.items() if name in self._names},
-            saturated={name: stand_in for name, stand_in in plan.saturated.items() if name in self._names},
+            half_tensors={name: shift for name, shift in plan.half_tensors.items() if name in self.names},
+            saturated={name: stand_in for name, stand_in in plan.saturated.items() if name in self.names},
         )
-
-    def decisions(self, plan: Plan) -> Hashable:
-        """Equal for two plans if they convert the stretch alike."""
-        own = self.own_part(plan)
-        named = (self._names.intersection(names) for names in (plan.kept, plan.rescaled, plan.split))
-        return (*named, frozenset(own.half_tensors.items()), frozenset(own.saturated.items()))
 
 
 class _Runners(LRUCache[Hashable, Runner]):
@@ -127,7 +124,8 @@ class _Runners(LRUCache[Hashable, Runner]):
 def _borders(flow: Flow, workload: Workload) -> list[int]:
     """The positions of the nodes that begin a stretch.
 
-    The stretches are about equal in effort. Near each ideal border, the cut is made where least data crosses.
+    The stretches are about equal in effort. Near each ideal border, the cut is made where least data crosses. If
+    even that is much, as it is among the scores of a long attention, passing it on would cost more than the cut saves.
     """
     nodes = flow.model.graph.node
     count = min(_MOST_STRETCHES, len(nodes) // _FEWEST_NODES)
@@ -139,7 +137,8 @@ def _borders(flow: Flow, workload: Workload) -> list[int]:
     ideal = effort[-1] * (np.arange(count) + 0.5) / count
     crossing = _crossing(flow, workload.elements)
     windows = itertools.pairwise(np.searchsorted(effort, ideal) + 1)
-    return [start + int(crossing[start:end].argmin()) for start, end in windows if start < end]
+    narrowest = [start + int(crossing[start:end].argmin()) for start, end in windows if start < end]
+    return [at for at in narrowest if crossing[at] <= max(_WIDEST_BORDER * written.sum() / count, _FEW_ELEMENTS)]
 
 
 def _crossing(flow: Flow, elements: Mapping[str, float]) -> np.ndarray:

@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from typing import NamedTuple
 
 from onnx_fp16.precision.plan import Findings, Keep, Plan
 from onnx_fp16.progress import advance
 from onnx_fp16.report.text import figure_text, share_text
 from onnx_fp16.tuning.bench import Bench
-from onnx_fp16.tuning.pieces import Gauge, Piece, Unit, find_units
+from onnx_fp16.tuning.gauges import Gauge, find_gauges
+from onnx_fp16.tuning.pieces import Piece, Unit, find_units
 from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.outcome import Outcome
-from onnx_fp16.verification.rows import single_rows
 
-_AS_GOOD = 0.75  # A sample whose score is within this factor of another's can stand in for it.
 _WIDEST_SPREAD = 8
 _OWN_GAUGE = 0.04  # A piece of at least this cost is measured on both samples.
-_WORTH_SHRINKING = 1e8  # Multiply-adds of one run.
-_MOST_ROWS = 4
 
 
 class OutOfRuns(Exception):
@@ -40,16 +35,11 @@ class Trials:
         self.budget, self.runs = self.planner.config.repair_runs, 0
         self._best, self._start = _Standing(first.score, 0.0), time.monotonic()
         self._measured: dict[tuple[tuple[Unit, ...], bool], Piece] = {}
-        self._needs_all = bool(first.fault)
-        """Whether no one sample is known to show the fault."""
-        if first.fault:
-            self._all_samples = self.judge.evidence.everything
-            return
-        scores = first.scores()
+        self._outcomes: dict[Hashable, Outcome] = {}
+        self._first = first
         # Rollouts and probes are long, and more fp32 does not spoil one that passed. The final check runs them all.
-        self._all_samples = [sample for sample, score in scores.items() if score > 1 or not sample.is_derived]
-        self._needs_all = first.pooled_score > max(scores.values())  # A gate may need all the rows to see the damage.
-        self._first_scores = {sample: scores[sample] for sample in self._all_samples if scores[sample] > 0}
+        needed = [sample for sample, score in first.scores().items() if score > 1 or not sample.is_derived]
+        self._all_samples = self.judge.evidence.everything if first.fault else needed
 
     @property
     def runs_left(self) -> int:
@@ -73,41 +63,29 @@ class Trials:
             score = within.gauge.factor * self._run(plan, [within.gauge.sample]).score
             return replace(within, units=piece.units, score=score)
 
-        outcome = self._run(plan, list(self._gauges))
-        scores = {
-            self._gauges[sample]: self._gauges[sample].factor * score for sample, score in outcome.scores().items()
-        }
+        outcome = self._run(plan, self._measured_on)
+        factors = {gauge.sample: gauge.factor for gauge in self._gauges}
+        scores = {sample: factors.get(sample, 1.0) * score for sample, score in outcome.scores().items()}
         worst = max([*scores.values(), outcome.pooled_score]) if scores else outcome.score
         best = max(min(scores.values(), default=worst), outcome.pooled_score)
         spread = min(worst / best, _WIDEST_SPREAD) if 0 < best < math.inf else 1
-        gauge = None if self._needs_all else max(scores, key=scores.__getitem__, default=None)
+        gauge = max(self._gauges, key=lambda gauge: scores.get(gauge.sample, 0.0), default=None) if scores else None
         return Piece(piece.units, worst, spread, gauge)
 
     @cached_property
-    def _gauges(self) -> dict[Sample, Gauge]:
-        """What pieces are measured on: the worst sample and the best, or a row of each that shows as much."""
-        if self._needs_all:
-            return {sample: Gauge(sample, 1.0) for sample in self._all_samples}
-        gauges = [self._quickest_gauge(sample) for sample in _worst_and_best(self._first_scores)]
-        return {gauge.sample: gauge for gauge in gauges}
+    def _gauges(self) -> list[Gauge]:
+        return find_gauges(self._bench, self.planner.plan(self.findings), self._first, self._all_samples)
 
-    def _quickest_gauge(self, sample: Sample) -> Gauge:
-        score = self._first_scores[sample]
-        if sum(self._bench.workload.work.values()) >= _WORTH_SHRINKING:
-            plan = self.planner.plan(self.findings)
-            with closing(single_rows(self.judge, sample)) as rows:
-                for row in islice(rows, _MOST_ROWS):
-                    own = self._bench.outcome(plan, [row], math.inf).scores().get(row, 0.0)
-                    if own >= _AS_GOOD * score and math.isfinite(own) == math.isfinite(score):
-                        return Gauge(row, score / own if math.isfinite(score) else 1.0)
-        return Gauge(sample, 1.0)
+    @property
+    def _measured_on(self) -> list[Sample]:
+        return [gauge.sample for gauge in self._gauges] or self._all_samples
 
     def floor(self, findings: Findings) -> float:
         """The score of a plan with all that can be in fp32. If that is all of the model, any sample shows it."""
         config = self.planner.config
         if self.planner.allowed or self.planner.half_io or config.weights_precision or config.optimization_level > 1:
             return self.score(findings)
-        return self._run(self.planner.plan(findings), list(self._gauges)).score
+        return self._run(self.planner.plan(findings), self._measured_on).score
 
     def score(self, findings: Findings, give_up_above: float = math.inf, join: bool = True) -> float:
         """On every sample. `join` is the planner's."""
@@ -139,7 +117,10 @@ class Trials:
             raise OutOfRuns
         advance(f"repair: {self._state()}", self.runs, self.budget)
         self.runs += 1
-        return self._bench.outcome(plan, samples, give_up_above)
+        key = (plan.decisions(), tuple(samples), give_up_above)  # Joining regions can make one plan of two findings.
+        if key not in self._outcomes:
+            self._outcomes[key] = self._bench.outcome(plan, samples, give_up_above)
+        return self._outcomes[key]
 
     def _state(self) -> str:
         error = figure_text(self._best.score * self.judge.config.tolerance)
@@ -160,13 +141,3 @@ class _Standing(NamedTuple):
     def rank(self) -> tuple[float, float]:
         """Among those that pass, only the weights count."""
         return max(self.score, 1), self.weights_in_fp32
-
-
-def _worst_and_best(scores: Mapping[Sample, float]) -> list[Sample]:
-    """The smallest sample that shows the fault nearly as the worst does, and the same for the best."""
-    if not scores:
-        return []
-    worst, best = max(scores.values()), min(scores.values())
-    bad = [sample for sample, score in scores.items() if score >= _AS_GOOD * worst]
-    good = [sample for sample, score in scores.items() if score * _AS_GOOD <= best]
-    return list(dict.fromkeys(min(samples, key=lambda sample: sample.elements) for samples in (bad, good)))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnx_fp16.graph.shapes import declared_shape
 from onnx_fp16.runtime import segments
 from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.storage.reader import load
@@ -37,7 +38,16 @@ def merged():
     return parse(text, **WEIGHTS), [{"x": normal(4, WIDTH), "flag": np.array([flag])} for flag in (True, False)]
 
 
-@pytest.mark.parametrize("case", [chain, merged])
+def resized():
+    """The sizes are computed in the first segment, and read in the last."""
+    body, last = layers("h")
+    text = f"""(float[N,64] x) => (float[N,64] y) <float[2,2] grid = {{1, 2, 3, 4}}> {{
+        sizes = Shape(x) {body} positions = Resize(grid, , , sizes) y = Add({last}, positions)
+    }}"""
+    return parse(text, **WEIGHTS), [{"x": normal(rows, WIDTH)} for rows in (4, 6)]
+
+
+@pytest.mark.parametrize("case", [chain, merged, resized])
 def test_segments_bound_what_is_loaded_and_change_no_figure(case, convert, monkeypatch):
     model, feeds = case()
     whole, report = convert(model, feeds, probes=False)
@@ -70,3 +80,12 @@ def test_a_container_with_little_memory_gets_smaller_segments(monkeypatch):
         assert segments.cut(model) is None
         monkeypatch.setattr(segments, "available_bytes", lambda: 4 * 3 * 4 * WIDTH**2)
         assert len(segments.cut(model).stages) == LAYERS / 3
+
+
+def test_a_segment_declares_the_ranks_of_what_it_is_fed_and_the_lengths_of_sizes():
+    """onnxruntime's optimiser crashes on some graphs whose inputs have no rank."""
+    with scratch_space() as scratch:
+        *_, last = segments.cut_at(load(resized()[0], scratch).model, [37])
+    feed = {"sizes": np.array([4, WIDTH]), f"h{LAYERS - 1}": normal(4, WIDTH)}
+    declared = {value.name: declared_shape(value) for value in last.model_for(last.outline(feed)).graph.input}
+    assert declared == {"sizes": (2,), f"h{LAYERS - 1}": (None, None)}

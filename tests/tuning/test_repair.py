@@ -72,6 +72,13 @@ def test_a_narrow_pass_gets_the_margin_that_is_nearly_free(convert):
     assert (report.error < 1e-2, report.fp16_flop_share) == (True, 1)
 
 
+def test_a_narrow_pass_whose_error_lies_in_its_layers_costs_one_run(convert):
+    source = chain("out = Identity(h4)")
+    unrepaired, report = convert(source, FEEDS, repair=False)
+    model, narrow = convert(source, FEEDS, tolerance=report.error / 0.6, probes=False)
+    assert (model, narrow.repair_runs) == (unrepaired, 1)
+
+
 def test_without_repair_it_fails_and_writes_nothing(tmp_path):
     with pytest.raises(VerificationError) as raised:
         optimize(chain(CANCELLING), tmp_path / "out.onnx", OptimizationConfig(repair=False), samples=FEEDS)
@@ -126,7 +133,7 @@ def test_a_trial_in_stretches_scores_as_the_whole_model_does(convert, monkeypatc
 
 
 def test_one_row_of_a_batch_stands_in_for_it(convert, monkeypatch):
-    monkeypatch.setattr("onnx_fp16.tuning.trials._WORTH_SHRINKING", 0)
+    monkeypatch.setattr("onnx_fp16.tuning.gauges._WORTH_SHRINKING", 0)
     rows, outcome = Counter(), Bench.outcome
 
     def counted(bench, plan, samples, give_up_above):

@@ -1,0 +1,65 @@
+"""Finds the least input that still shows a model's error, since a search runs it many times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import NamedTuple
+
+from onnx_fp16.precision.plan import Plan
+from onnx_fp16.tuning.bench import Bench
+from onnx_fp16.verification.evidence import Sample
+from onnx_fp16.verification.outcome import Outcome
+from onnx_fp16.verification.rows import single_rows
+
+_AS_GOOD = 0.75  # A sample whose score is within this factor of another's can stand in for it.
+_WORTH_SHRINKING = 1e8  # Multiply-adds of one run.
+_MOST_ROWS = 4
+
+
+class Gauge(NamedTuple):
+    """A sample that pieces are measured on."""
+
+    sample: Sample
+    factor: float
+    """Takes a score on it to the one to expect on the whole batch, if it is one row of that."""
+
+
+def find_gauges(bench: Bench, plan: Plan, first: Outcome, samples: Sequence[Sample]) -> list[Gauge]:
+    """The worst of the samples and the best, or a row of each that shows as much. `first` is the plan's outcome.
+
+    The list is empty if no one sample shows the fault.
+    """
+    if first.fault:
+        return []
+    scores = {sample: score for sample, score in first.scores().items() if sample in samples}
+    is_gate_failure = first.pooled_score > max(1, *scores.values())
+    if is_gate_failure:  # A gate judges all samples together, and may need all their rows to see the damage.
+        scores = {sample: bench.outcome(plan, [sample], math.inf).score for sample in scores}
+        if max(scores.values()) < max(1, _AS_GOOD * first.pooled_score):
+            return []
+    chosen = _worst_and_best({sample: score for sample, score in scores.items() if score > 0})
+    if is_gate_failure or sum(bench.workload.work.values()) < _WORTH_SHRINKING:
+        return [Gauge(sample, 1.0) for sample in chosen]
+    return [_one_row_if_possible(bench, plan, sample, scores[sample]) for sample in chosen]
+
+
+def _worst_and_best(scores: Mapping[Sample, float]) -> list[Sample]:
+    """The smallest sample that shows the fault nearly as the worst does, and the same for the best."""
+    if not scores:
+        return []
+    worst, best = max(scores.values()), min(scores.values())
+    bad = [sample for sample, score in scores.items() if score >= _AS_GOOD * worst]
+    good = [sample for sample, score in scores.items() if score * _AS_GOOD <= best]
+    return list(dict.fromkeys(min(samples, key=lambda sample: sample.elements) for samples in (bad, good)))
+
+
+def _one_row_if_possible(bench: Bench, plan: Plan, sample: Sample, score: float) -> Gauge:
+    with closing(single_rows(bench.judge, sample)) as rows:
+        for row in islice(rows, _MOST_ROWS):
+            own = bench.outcome(plan, [row], math.inf).scores().get(row, 0.0)
+            if own >= _AS_GOOD * score and math.isfinite(own) == math.isfinite(score):
+                return Gauge(row, score / own if math.isfinite(score) else 1.0)
+    return Gauge(sample, 1.0)
