@@ -16,6 +16,8 @@ from benchmarks.measure import Command, measure, warm
 def row(folder: Path, earlier: Path, options: argparse.Namespace) -> list[list[str]]:
     warm(folder / "model.onnx")
     rows, seconds = [], []
+    tolerance = dict(options.tolerance).get(folder.name)
+    flags = ("--tolerance", tolerance) if tolerance else ()
     for label, code in ((options.against, earlier), ("now", page.ROOT)):
         with tempfile.TemporaryDirectory(dir=options.work) as temporary:
             converted = Path(temporary, "model.onnx").absolute()
@@ -23,20 +25,27 @@ def row(folder: Path, earlier: Path, options: argparse.Namespace) -> list[list[s
                 "env",
                 f"PYTHONPATH={code.absolute()}",
                 "PYTHONSAFEPATH=1",
-                *corpus.converting(folder, converted),
+                *corpus.converting(folder, converted, *flags),
             ]
             cost = measure(command, options.work / f"{folder.name}.{label}.log", options.time_limit)
-            figures = corpus.figures({"problem": cost.problem} if cost.problem else corpus.judged(folder, converted))
+            report = {"problem": cost.problem} if cost.problem else corpus.judged(folder, converted, *flags)
         seconds.append(cost.seconds)
-        rows.append(
-            [folder.name, label, page.seconds_text(cost.seconds), f"{seconds[0] / cost.seconds:.1f}×", *figures]
-        )
+        timing = [page.seconds_text(cost.seconds), f"{seconds[0] / cost.seconds:.1f}×"]
+        rows.append([folder.name, tolerance or "default", label, *timing, *corpus.figures(report)])
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.repair", description=__doc__)
     parser.add_argument("--against", default="a433f89", metavar="COMMIT", help="default: %(default)s, which is 0.1.0")
+    parser.add_argument(
+        "--tolerance",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "TOLERANCE"),
+        help="a tighter tolerance for one model, so that it needs repair; may be repeated",
+    )
     corpus.add_options(parser)
     page.add_options(parser, limit=900)
     options = corpus.parse(parser)
@@ -50,6 +59,7 @@ def main() -> None:
             print(*rows[-2:], sep="\n", flush=True)
     header = (
         "model",
+        "tolerance",
         "commit",
         "time",
         "speed-up",

@@ -25,12 +25,12 @@ from onnx_fp16.graph.types import infer_types
 from onnx_fp16.pipeline.stages import convert_graph
 from onnx_fp16.pipeline.workspace import Workspace, open_workspace
 from onnx_fp16.report import Report
+from onnx_fp16.report.data import AIM
 from onnx_fp16.runtime.feeds import arrays
 from onnx_fp16.storage.reader import Loaded, ModelSource, load
 from onnx_fp16.storage.writer import in_memory
 from onnx_fp16.targets.half import FLOAT16
 from onnx_fp16.verification.compare.error import difference
-from onnx_fp16.verification.verdict import AIM
 
 __all__ = [
     "DEFAULT_OP_BLOCK_LIST",

@@ -81,9 +81,12 @@ def apply(workspace: Workspace, source: ModelProto, plan: Plan) -> ModelProto:
     return model
 
 
-def verify(workspace: Workspace, candidate: Candidate, judge: Judge | None) -> Candidate:
+def verify(
+    workspace: Workspace, candidate: Candidate, judge: Judge | None, will_be_repaired: bool = False
+) -> Candidate:
     """The candidate with its verdict. Without a judge it gets none."""
     if judge is None:
         return candidate
     with workspace.stage("verify"):
-        return replace(candidate, verdict=verify_file(judge, load(candidate.path, workspace.scratch)))
+        file = load(candidate.path, workspace.scratch)
+        return replace(candidate, verdict=verify_file(judge, file, will_be_repaired))

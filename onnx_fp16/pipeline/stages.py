@@ -86,7 +86,8 @@ def _best_candidate(
         first_judge = judge.in_simulation()
     deadline = Deadline(config.time_limit)
     graph = optimise(workspace, source, first_judge)
-    candidate = verify(workspace, convert(workspace, graph, graph.findings, like), first_judge)
+    candidate = convert(workspace, graph, graph.findings, like)
+    candidate = verify(workspace, candidate, first_judge, will_be_repaired=config.repair and config.fp16)
     candidate = improve(workspace, source, first_judge, candidate, like, deadline)
     if first_judge is not judge:
         candidate = verify(workspace, candidate, judge)

@@ -9,6 +9,9 @@ from typing import Any
 
 SCHEMA_VERSION = 1
 
+AIM = 0.5
+"""The share of its tolerance that a model should use on the samples, since other inputs will be worse."""
+
 HALF_LABELS = {"float16": "fp16", "bfloat16": "bf16"}
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from onnx_fp16.report.data import Engine, Excuse, FolderReport, KeptNode, Report, Stepwise
+from onnx_fp16.report.data import AIM, Engine, Excuse, FolderReport, KeptNode, Report, Stepwise
 
 _OUTPUTS, _GROUPS, _LABEL = 4, 6, 13
 _A_LITTLE = 0.01  # A smaller share of excused values is only in the full report.
@@ -62,6 +62,9 @@ def next_step(report: Report) -> str:
         return "Run again with --samples, for a verdict on real inputs."
     if report.warnings:
         return "Read the warnings below before you ship it."
+    used = max((each.relative_l2 / each.tolerance for each in report.outputs.values() if each.tolerance), default=0.0)
+    if used > AIM:
+        return f"Verify it on more samples before you ship it: it uses {used * 100:.0f} % of its tolerance on these."
     if report.method == "simulated" and report.target == "cuda":
         return "Ship it. On a machine with an NVIDIA GPU, `onnx-fp16 verify` repeats this check on the hardware."
     if report.method == "simulated" and report.target == "webgpu":

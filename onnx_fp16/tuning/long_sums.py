@@ -15,12 +15,13 @@ from dataclasses import replace
 
 from onnx_fp16.precision.plan import Findings, Keep
 from onnx_fp16.precision.rules.sums import sums_longer_than
+from onnx_fp16.report.data import AIM
 from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece
 from onnx_fp16.tuning.repair import Repaired, Search
 from onnx_fp16.tuning.trials import OutOfRuns, Trials
 from onnx_fp16.verification.outcome import Outcome
-from onnx_fp16.verification.verdict import AIM, Verdict
+from onnx_fp16.verification.verdict import Verdict
 
 _WORTHWHILE = 1.5  # Unless fp32 in all sums divides the error by this, the sums are not its cause.
 

@@ -29,10 +29,11 @@ from onnx_fp16.errors import warn
 from onnx_fp16.precision.mixed import LEFT
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.work import in_half, matrix_steps
+from onnx_fp16.report.data import AIM
 from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece, total_cost
 from onnx_fp16.tuning.trials import OutOfRuns, Trials
-from onnx_fp16.verification.verdict import AIM, Verdict
+from onnx_fp16.verification.verdict import Verdict
 
 _FORECAST = 0.7  # The score that the pieces left in the half type may be expected to give on other inputs.
 _BARELY = 0.75  # A pass with a higher score is worth more to improve.
@@ -234,8 +235,8 @@ class Search:
         goal = _Goal(aim, _FORECAST**2)
         count = fewest_that_reach(aim, at_least=self.count_to_keep(pieces, goal.risk))
 
-        # A margin is not worth the larger part of the model. Give up the forecast first, and then the aim.
-        for lesser_aim in (aim, 1.0):
+        # A margin is not worth the larger part of the model. Give up the forecast first, and then the aim in steps.
+        for lesser_aim in (aim, max(aim, _BARELY), 1.0):
             if total_cost(pieces[:count]) > _DEAREST_MARGIN:
                 fewer = fewest_that_reach(lesser_aim)
                 if total_cost(pieces[fewer:count]) > _DEAREST_MARGIN:

@@ -13,6 +13,7 @@ from onnx_fp16.graph import walk
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.report import Excuse, OutputError, ProbeResult
+from onnx_fp16.report.data import AIM
 from onnx_fp16.runtime.providers import Backend
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.verification import spans
@@ -21,11 +22,8 @@ from onnx_fp16.verification.compare.error import Difference
 from onnx_fp16.verification.evidence import Evidence, Sample
 from onnx_fp16.verification.interface import interface_fault
 from onnx_fp16.verification.judge import Judge
-from onnx_fp16.verification.loading import load_as_written
+from onnx_fp16.verification.loading import Loading, load_as_written
 from onnx_fp16.verification.outcome import Check, Outcome
-
-AIM = 0.5
-"""The share of its tolerance that a model should use on the samples, since other inputs will be worse."""
 
 _LISTED_OUTPUTS = 3
 _NOTHING_SHOWN = (
@@ -34,8 +32,11 @@ _NOTHING_SHOWN = (
 )
 
 
-def verify_file(judge: Judge, file: Loaded) -> Verdict:
-    """Show that the file loads as it was written, and then compare it with the reference."""
+def verify_file(judge: Judge, file: Loaded, will_be_repaired: bool = False) -> Verdict:
+    """Show that the file loads as it was written, and compare it with the reference.
+
+    A file that `will_be_repaired` if it fails is compared first, and is not loaded if its error is too high.
+    """
 
     def unusable(fault: str) -> Verdict:
         return Verdict(judge.evidence, judge.backend, None, Outcome(fault=fault))
@@ -47,10 +48,12 @@ def verify_file(judge: Judge, file: Loaded) -> Verdict:
     except InputError as error:
         cause = str(error).replace(str(file.path), Path(file.name).name).rstrip(".")
         return unusable(f"The {judge.target.half.label} model does not load: {cause}.")
-    loading = load_as_written(judge, file, flow)
+    early = judge.compare(flow.model) if will_be_repaired else None
+    is_too_inexact = early is not None and early.score > 1 and not early.fault
+    loading = Loading() if is_too_inexact else load_as_written(judge, file, flow)
     if loading.fault:
         return unusable(loading.fault)
-    outcome = judge.compare(flow.model)
+    outcome = early or judge.compare(flow.model)
     missed = {check.sample for check in outcome.exceeded(binding=False)}
     unsteady = frozenset(probe for probe in judge.evidence.probes if probe in missed and not judge.is_steady(probe))
     return Verdict(

@@ -3,12 +3,15 @@ import re
 from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 
 from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, progress, verify
 from onnx_fp16.errors import RunError
+from onnx_fp16.report.text import summary
 from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece
+from onnx_fp16.verification import verdict
 from tests.kit import dense, matrix, normal, parse, runs_in, stored
 
 FEEDS = [{"x": normal(4, 48, seed=seed)} for seed in range(3)]
@@ -77,6 +80,20 @@ def test_a_narrow_pass_whose_error_lies_in_its_layers_costs_one_run(convert):
     unrepaired, report = convert(source, FEEDS, repair=False)
     model, narrow = convert(source, FEEDS, tolerance=report.error / 0.6, probes=False)
     assert (model, narrow.repair_runs) == (unrepaired, 1)
+    assert "Verify it on more samples before you ship it: it uses 60 % of its tolerance" in summary(narrow)
+    assert "Next: Ship it." in summary(report)
+
+
+def test_only_the_file_that_is_kept_is_loaded_as_written(convert, monkeypatch):
+    loaded, really_load = [], verdict.load_as_written
+
+    def load(judge, file, flow):
+        loaded.append(file.path.read_bytes())
+        return really_load(judge, file, flow)
+
+    monkeypatch.setattr(verdict, "load_as_written", load)
+    model, _ = convert(chain(CANCELLING), FEEDS, probes=False)
+    assert list(map(onnx.load_from_string, loaded)) == [model]
 
 
 def test_without_repair_it_fails_and_writes_nothing(tmp_path):
