@@ -35,12 +35,11 @@ def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Seq
             actual = graph.run(feed)
         except InputError as error:
             raise _failure(graph, math.inf, f"The exported {error}") from error
-        if not _agree(actual, expected) and (choices := graph.choices(feed)):
+        gaps = _gaps(actual, expected)
+        if any(gap > TOLERANCE for gap in gaps.values()) and (choices := graph.choices(feed)):
             with FollowingTies(choices):
-                expected = reference(feed)
-        for name, value in expected.items():
-            # An output that torch gives for this feed alone was not traced.
-            gap = relative_error(actual[name], value) if name in actual else math.inf
+                gaps = _gaps(actual, reference(feed))
+        for name, gap in gaps.items():
             if gap > TOLERANCE:
                 problem = f"The export differs from torch on inputs {describe(feed)}: {name} is off by {gap:.2g}"
                 raise _failure(graph, gap, f"{problem}, and {TOLERANCE:g} is allowed.")
@@ -48,8 +47,11 @@ def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Seq
     return worst
 
 
-def _agree(actual: Feed, expected: Feed) -> bool:
-    return all(name in actual and relative_error(actual[name], value) <= TOLERANCE for name, value in expected.items())
+def _gaps(actual: Feed, expected: Feed) -> dict[str, float]:
+    """The error of each output. One that torch gives for this feed alone was not traced."""
+    return {
+        name: relative_error(actual[name], value) if name in actual else math.inf for name, value in expected.items()
+    }
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:

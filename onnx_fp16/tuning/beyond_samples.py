@@ -10,7 +10,9 @@ from onnx_fp16.graph.operators import MATRIX
 from onnx_fp16.precision.plan import Findings, Keep
 from onnx_fp16.samples.scenario import Stream
 from onnx_fp16.tuning.bench import Bench
-from onnx_fp16.tuning.repair import Repaired, Search
+from onnx_fp16.tuning.margin import buy_down
+from onnx_fp16.tuning.repair import Repaired
+from onnx_fp16.tuning.search import Search
 from onnx_fp16.tuning.trials import OutOfRuns, Trials
 from onnx_fp16.verification.verdict import Verdict
 
@@ -57,5 +59,5 @@ def repair_probes(bench: Bench, findings: Findings, verdict: Verdict) -> Repaire
     search = Search(Trials(bench, findings, outcome), outcome.score)
     search.trials.budget //= 2 if is_gross else 6
     with suppress(OutOfRuns):
-        search.buy_down(_FOR_GROSS if is_gross else _FOR_MARGINAL)
+        buy_down(search, _FOR_GROSS if is_gross else _FOR_MARGINAL)
     return Repaired(search.best, search.trials.runs)

@@ -18,7 +18,8 @@ from onnx_fp16.precision.rules.sums import sums_longer_than
 from onnx_fp16.report.data import AIM
 from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece
-from onnx_fp16.tuning.repair import Repaired, Search
+from onnx_fp16.tuning.repair import Repaired
+from onnx_fp16.tuning.search import Search
 from onnx_fp16.tuning.trials import OutOfRuns, Trials
 from onnx_fp16.verification.outcome import Outcome
 from onnx_fp16.verification.verdict import Verdict

@@ -9,6 +9,7 @@ import pytest
 from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, progress, verify
 from onnx_fp16.errors import RunError
 from onnx_fp16.report.text import summary
+from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece
 from onnx_fp16.verification import verdict
@@ -195,3 +196,58 @@ def test_a_stretch_that_does_not_load_leaves_the_search_to_the_whole_model(conve
 
     monkeypatch.setattr("onnx_fp16.verification.judge.Judge.open_beside_others", refuse)
     assert repaired(convert(chain(CANCELLING), FEEDS)[1]) == ["down", "up"]
+
+
+def test_a_margin_that_is_too_dear_is_given_up_only_in_part(convert):
+    """Half of the tolerance needs the layers in fp32, and three quarters need only the nodes between them."""
+    layers = " ".join(f"a{n} = MatMul(h{n}, w{n}) h{n + 1} = Tanh(a{n})" for n in range(8))
+    weights = {f"w{n}": matrix(seed=n) for n in range(8)}
+    feeds = [{"h0": feed["x"]} for feed in FEEDS]
+    in_layers = convert(parse(f"(float[N,48] h0) => (float[N,48] h8) {{ {layers} }}", **weights), feeds)[1].error
+
+    # Each of these pairs adds a little error, so that the margin can be had in small steps.
+    pairs = " ".join(f"u{n} = Add(h{n}, f{n}) v{n} = Sub(u{n}, f{n}) h{n + 1} = Mul(v{n}, g{n})" for n in range(8, 24))
+    weights |= {f"f{n}": 0.5 + n / 100 for n in range(8, 24)} | {f"g{n}": 1.125 ** (-1) ** n for n in range(8, 24)}
+    source = parse(f"(float[N,48] h0) => (float[N,48] h24) {{ {layers} {pairs} }}", **weights)
+    _, report = convert(source, feeds, tolerance=in_layers / 0.65, probes=False)
+    assert report.repair_runs > 10
+    assert report.error <= 0.75 * report.tolerance and report.fp16_flop_share > 0.5
+
+
+def test_no_stretch_ends_among_the_scores_of_a_long_attention(convert, monkeypatch):
+    block = """p{0} = MatMul(h{0}, w) t{0} = Transpose(p{0}) s{0} = MatMul(p{0}, t{0}) a{0} = Tanh(s{0})
+        b{0} = Neg(a{0}) c{0} = Erf(b{0}) d{0} = Softmax(c{0}) m{0} = MatMul(d{0}, h{0}) h{1} = Add(m{0}, h{0})"""
+    blocks = " ".join(block.format(n, n + 1) for n in range(0, 2)) + " k0 = Neg(h2) "
+    tail = " ".join(f"k{n + 1} = Tanh(k{n})" for n in range(40))
+    text = f"(float[N,48] h0) => (float[N,48] y) {{ {blocks} {tail} [up] u = Add(k40, far) [down] y = Sub(u, far) }}"
+    largest, really_run = [], Runner.run
+
+    def run(runner, feed, *arguments):
+        largest.extend(value.size for value in feed.values())
+        return really_run(runner, feed, *arguments)
+
+    monkeypatch.setattr(Runner, "run", run)
+    _, report = convert(parse(text, w=matrix(), far=500.0), [{"h0": normal(600, 48)}], probes=False)
+    assert {"down", "up"} <= set(repaired(report))
+    assert max(largest) == 600 * 48
+
+
+def test_a_gate_that_one_sample_fails_is_searched_on_that_sample(convert, monkeypatch):
+    """One faint channel is lost, which the norm over all channels does not show."""
+    scales, offsets = np.ones(48, np.float32), np.zeros(48, np.float32)
+    scales[0], offsets[0] = 0.025, 200
+    text = """(float[N,48] x) => (float[N,48] y) {
+        a = MatMul(x, w) t = Tanh(a) b = MatMul(t, v) s = Mul(b, scales) [up] u = Add(s, far) [down] y = Sub(u, far) }"""
+    source = parse(text, w=matrix(), v=matrix(seed=1), scales=scales, far=offsets)
+    feeds = [{"x": normal(16, 48, seed=seed)} for seed in range(6)]
+    with pytest.raises(VerificationError, match="the samples taken together: channel 0"):
+        convert(source, feeds, repair=False)
+    counts, outcome = Counter(), Bench.outcome
+
+    def counted(bench, plan, samples, give_up_above):
+        counts[len(samples)] += 1
+        return outcome(bench, plan, samples, give_up_above)
+
+    monkeypatch.setattr(Bench, "outcome", counted)
+    assert {"down", "up"} <= set(repaired(convert(source, feeds, probes=False)[1]))
+    assert counts[1] + counts[2] > len(feeds)
