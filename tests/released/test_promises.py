@@ -10,6 +10,7 @@ import pytest
 
 import onnx_fp16
 from onnx_fp16 import OptimizationConfig
+from tests.released.plans import FEED, planned_model
 from tests.released.reports import write_reports
 from tests.released.surface import command_surface, python_surface
 
@@ -61,6 +62,14 @@ def test_a_config_file_gives_the_settings_that_it_holds(path):
     read = json.loads(json.dumps(dataclasses.asdict(OptimizationConfig.from_file(path))))
     assert written
     assert {key: read[key] for key in written} == written
+
+
+@pytest.mark.parametrize("path", files("*/plans/model.json"))
+def test_a_plan_gives_the_decisions_that_it_holds(path, convert, tmp_path):
+    convert(planned_model(), [FEED], plan=path, save_plan=tmp_path / "again.json")
+    then, now = (json.loads(file.read_text())["graphs"]["model"] for file in (path, tmp_path / "again.json"))
+    assert all(then.values())
+    assert {key: now[key] for key in then} == then
 
 
 @pytest.fixture(scope="module")
