@@ -44,7 +44,7 @@ def repair(bench: Bench, findings: Findings, verdict: Verdict) -> Repaired:
     if search.has_amplifier:
         warn(
             f"The model amplifies a rounding error at least {AMPLIFYING} times more on one sample than "
-            "on another. Some other input may be amplified beyond the tolerance, so verify it on many more samples."
+            "on another. Some other input may be amplified beyond the tolerance, so convert it on many more samples."
         )
     return Repaired(search.best, search.trials.runs)
 
