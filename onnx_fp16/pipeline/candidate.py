@@ -18,7 +18,7 @@ from onnx_fp16.precision.split import split_tensors
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.writer import write
 from onnx_fp16.verification.judge import Judge
-from onnx_fp16.verification.verdict import Verdict, verify_file
+from onnx_fp16.verification.verdict import Verdict, finish_verifying, verify_file
 
 _PREFIX = "candidate-"
 
@@ -90,3 +90,12 @@ def verify(
     with workspace.stage("verify"):
         file = load(candidate.path, workspace.scratch)
         return replace(candidate, verdict=verify_file(judge, file, will_be_repaired))
+
+
+def fully_verified(workspace: Workspace, candidate: Candidate, judge: Judge) -> Candidate:
+    """Make up for the loading that was put off in the hope of a better candidate, if this one would pass."""
+    if candidate.verdict is None or not candidate.verdict.awaits_loading or candidate.fails:
+        return candidate
+    with workspace.stage("verify"):
+        file = load(candidate.path, workspace.scratch)
+        return replace(candidate, verdict=finish_verifying(judge, file, candidate.verdict))

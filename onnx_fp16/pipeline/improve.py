@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from onnx_fp16.pipeline.candidate import Candidate, apply, convert, verify
+from onnx_fp16.pipeline.candidate import Candidate, apply, convert, fully_verified, verify
 from onnx_fp16.pipeline.optimised import optimise
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
@@ -30,7 +30,10 @@ def improve(
     if judge is None:
         return first
     attempts = _Attempts(workspace, source, judge, like, deadline)
-    best = attempts.with_fewer_fusions(first) if first.fails and first.graph.fusions else attempts.repaired(first)
+    improved = attempts.best_from(first)
+    best = fully_verified(workspace, improved, judge)
+    if best.fails and not improved.fails:  # It does not load, which calls for other remedies than a narrow pass.
+        best = attempts.best_from(best)
 
     dropped = sorted(first.graph.fusions.keys() - best.graph.fusions.keys())
     notes = [*first.graph.notes, *best.graph.notes]
@@ -47,6 +50,9 @@ class _Attempts:
     judge: Judge
     like: Path
     deadline: Deadline
+
+    def best_from(self, first: Candidate) -> Candidate:
+        return self.with_fewer_fusions(first) if first.fails and first.graph.fusions else self.repaired(first)
 
     def repaired(self, candidate: Candidate) -> Candidate:
         config = self.workspace.config

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from onnx_fp16.verification.compare.error import Difference
 from onnx_fp16.verification.evidence import Evidence, Sample
 from onnx_fp16.verification.interface import interface_fault
 from onnx_fp16.verification.judge import Judge
-from onnx_fp16.verification.loading import Loading, load_as_written
+from onnx_fp16.verification.loading import load_as_written
 from onnx_fp16.verification.outcome import Check, Outcome
 
 _LISTED_OUTPUTS = 3
@@ -35,30 +35,45 @@ _NOTHING_SHOWN = (
 def verify_file(judge: Judge, file: Loaded, will_be_repaired: bool = False) -> Verdict:
     """Show that the file loads as it was written, and compare it with the reference.
 
-    A file that `will_be_repaired` if it fails is compared first, and is not loaded if its error is too high.
+    A file that `will_be_repaired` is compared first. If it then needs repair, it will probably be replaced, so loading
+    it is left to `finish_verifying`.
     """
-
-    def unusable(fault: str) -> Verdict:
-        return Verdict(judge.evidence, judge.backend, None, Outcome(fault=fault))
-
     if fault := interface_fault(judge.reference.model, file.model):
-        return unusable(fault)
+        return _unusable(judge, fault)
     try:
         flow = Flow(canonicalise(file).model)
     except InputError as error:
         cause = str(error).replace(str(file.path), Path(file.name).name).rstrip(".")
-        return unusable(f"The {judge.target.half.label} model does not load: {cause}.")
-    early = judge.compare(flow.model) if will_be_repaired else None
-    is_too_inexact = early is not None and early.score > 1 and not early.fault
-    loading = Loading() if is_too_inexact else load_as_written(judge, file, flow)
+        return _unusable(judge, f"The {judge.target.half.label} model does not load: {cause}.")
+    compared = _compared(judge, file, flow) if will_be_repaired else None
+    if compared and compared.needs_repair and not compared.outcome.fault:
+        return compared
+    return _loaded(judge, file, flow, compared)
+
+
+def finish_verifying(judge: Judge, file: Loaded, compared: Verdict) -> Verdict:
+    """The verdict on a file that `awaits_loading`, and that repair has not replaced."""
+    assert compared.flow
+    return _loaded(judge, file, compared.flow, compared)
+
+
+def _loaded(judge: Judge, file: Loaded, flow: Flow, compared: Verdict | None) -> Verdict:
+    loading = load_as_written(judge, file, flow)
     if loading.fault:
-        return unusable(loading.fault)
-    outcome = early or judge.compare(flow.model)
+        return _unusable(judge, loading.fault)
+    notes = [loading.note] if loading.note else []
+    return replace(compared or _compared(judge, file, flow), notes=notes, awaits_loading=False)
+
+
+def _compared(judge: Judge, file: Loaded, flow: Flow) -> Verdict:
+    outcome = judge.compare(flow.model)
     missed = {check.sample for check in outcome.exceeded(binding=False)}
     unsteady = frozenset(probe for probe in judge.evidence.probes if probe in missed and not judge.is_steady(probe))
-    return Verdict(
-        judge.evidence, judge.backend, flow, outcome, unsteady, [loading.note] if loading.note else [], file.path
-    )
+    return Verdict(judge.evidence, judge.backend, flow, outcome, unsteady, file=file.path, awaits_loading=True)
+
+
+def _unusable(judge: Judge, fault: str) -> Verdict:
+    return Verdict(judge.evidence, judge.backend, None, Outcome(fault=fault))
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,8 @@ class Verdict:
     """The probes that are left out, because they make the fp32 model itself unstable."""
     notes: Sequence[str] = ()
     file: Path | None = None
+    awaits_loading: bool = False
+    """Whether the file has only been compared so far. Such a verdict must not be reported as a pass."""
 
     @property
     def is_models_failure(self) -> bool:
@@ -184,6 +201,7 @@ class Verdict:
             lines.append(_tolerance_advice(max(check.needed for check in self.outcome.exceeded(binding=True))))
         elif not any(found.shown for found in self._judged):
             lines.append(_NOTHING_SHOWN)
+        assert lines or not self.awaits_loading
         return lines
 
     @property

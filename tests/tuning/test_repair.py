@@ -13,6 +13,7 @@ from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.tuning.bench import Bench
 from onnx_fp16.tuning.pieces import Piece
 from onnx_fp16.verification import verdict
+from onnx_fp16.verification.loading import Loading
 from tests.kit import dense, matrix, normal, parse, runs_in, stored
 
 FEEDS = [{"x": normal(4, 48, seed=seed)} for seed in range(3)]
@@ -85,7 +86,14 @@ def test_a_narrow_pass_whose_error_lies_in_its_layers_costs_one_run(convert):
     assert "Next: Ship it." in summary(report)
 
 
-def test_only_the_file_that_is_kept_is_loaded_as_written(convert, monkeypatch):
+@pytest.mark.parametrize(
+    ("culprit", "share_of_tolerance"),
+    [(CANCELLING, 2), (CANCELLING, 0.6), ("out = Identity(h4)", 0.6)],
+    ids=["failure", "narrow pass that is widened", "narrow pass that stays"],
+)
+def test_only_the_file_that_is_kept_is_loaded_as_written(convert, monkeypatch, culprit, share_of_tolerance):
+    source = chain(culprit, offset=24.0)
+    tolerance = convert(source, FEEDS, repair=False, tolerance=0.1)[1].error / share_of_tolerance
     loaded, really_load = [], verdict.load_as_written
 
     def load(judge, file, flow):
@@ -93,8 +101,16 @@ def test_only_the_file_that_is_kept_is_loaded_as_written(convert, monkeypatch):
         return really_load(judge, file, flow)
 
     monkeypatch.setattr(verdict, "load_as_written", load)
-    model, _ = convert(chain(CANCELLING), FEEDS, probes=False)
+    model, _ = convert(source, FEEDS, tolerance=tolerance, probes=False)
     assert list(map(onnx.load_from_string, loaded)) == [model]
+
+
+def test_a_narrow_pass_that_does_not_load_as_written_fails(convert, monkeypatch):
+    source = chain("out = Identity(h4)")
+    tolerance = convert(source, FEEDS, repair=False)[1].error / 0.6
+    monkeypatch.setattr(verdict, "load_as_written", lambda *_: Loading(fault="The model does not load."))
+    with pytest.raises(VerificationError, match="does not load"):
+        convert(source, FEEDS, tolerance=tolerance, probes=False)
 
 
 def test_without_repair_it_fails_and_writes_nothing(tmp_path):
