@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -164,11 +165,11 @@ def _with_verdict(report: Report, verdict: Verdict, diagnosis: Diagnosis, deploy
 def _with_digests(report: Report, source: Source, output_files: Sequence[Path], verdict: Verdict) -> Report:
     files = [path for path in source.sample_files if path.is_file()]
     feeds = [(sample.name, sample.feed) for sample in verdict.evidence.samples]
-    digests = {
-        "source": provenance.digests_of_files(sorted(source.loaded.files)),
-        "output": provenance.digests_of_files(output_files),
-        "samples": provenance.digests_of_files(files) or provenance.digests_of_feeds(feeds),
-    }
+    with ThreadPoolExecutor() as threads:
+        of_source, of_output, of_samples = threads.map(
+            provenance.digests_of_files, (sorted(source.loaded.files), output_files, files)
+        )
+    digests = {"source": of_source, "output": of_output, "samples": of_samples or provenance.digests_of_feeds(feeds)}
     return replace(report, sha256=digests)
 
 

@@ -27,7 +27,9 @@ class Gauge(NamedTuple):
     """Takes a score on it to the one to expect on the whole batch, if it is one row of that."""
 
 
-def find_gauges(bench: Bench, plan: Plan, first: Outcome, samples: Sequence[Sample]) -> list[Gauge]:
+def find_gauges(
+    bench: Bench, plan: Plan, first: Outcome, samples: Sequence[Sample], with_best: bool = True
+) -> list[Gauge]:
     """The worst of the samples and the best, or a row of each that shows as much. `first` is the plan's outcome.
 
     The list is empty if no one sample shows the fault.
@@ -41,6 +43,7 @@ def find_gauges(bench: Bench, plan: Plan, first: Outcome, samples: Sequence[Samp
         if max(scores.values()) < max(1, _AS_GOOD * first.pooled_score):
             return []
     chosen = _worst_and_best({sample: score for sample, score in scores.items() if score > 0})
+    chosen = chosen if with_best else chosen[:1]
     if is_gate_failure or sum(bench.workload.work.values()) < _WORTH_SHRINKING:
         return [Gauge(sample, 1.0) for sample in chosen]
     return [_one_row_if_possible(bench, plan, sample, scores[sample]) for sample in chosen]

@@ -31,7 +31,8 @@ class Trials:
         """`first` is the outcome of the plan that is made from `findings` alone."""
         self._bench, self.findings = bench, findings
         self.planner, self.judge = bench.planner, bench.judge
-        self.units = find_units(self.planner, self.planner.plan(findings), bench.workload.work)
+        self._first_plan = self.planner.plan(findings)
+        self.units = find_units(self.planner, self._first_plan, bench.workload.work)
         self.budget, self.runs = self.planner.config.repair_runs, 0
         self._best, self._start = _Standing(first.score, 0.0), time.monotonic()
         self._measured: dict[tuple[tuple[Unit, ...], bool], Piece] = {}
@@ -44,6 +45,10 @@ class Trials:
     @property
     def runs_left(self) -> int:
         return self.budget - self.runs
+
+    def measure_only_on_the_worst_sample(self) -> None:
+        """That halves the time of a measurement, and leaves the spread of each piece unknown."""
+        self._gauges = find_gauges(self._bench, self._first_plan, self._first, self._all_samples, with_best=False)
 
     def measure_alone(self, units: Sequence[Unit], within: Piece, weights_only: bool = False) -> Piece:
         """The error of these units in the half type, with all others in fp32. They are a part of the piece `within`.
@@ -74,7 +79,7 @@ class Trials:
 
     @cached_property
     def _gauges(self) -> list[Gauge]:
-        return find_gauges(self._bench, self.planner.plan(self.findings), self._first, self._all_samples)
+        return find_gauges(self._bench, self._first_plan, self._first, self._all_samples)
 
     @property
     def _measured_on(self) -> list[Sample]:
