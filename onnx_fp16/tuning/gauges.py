@@ -27,9 +27,7 @@ class Gauge(NamedTuple):
     """Takes a score on it to the one to expect on the whole batch, if it is one row of that."""
 
 
-def find_gauges(
-    bench: Bench, plan: Plan, first: Outcome, samples: Sequence[Sample], with_best: bool = True
-) -> list[Gauge]:
+def find_gauges(bench: Bench, plan: Plan, first: Outcome, samples: Sequence[Sample], with_best: bool) -> list[Gauge]:
     """The worst of the samples and the best, or a row of each that shows as much. `first` is the plan's outcome.
 
     The list is empty if no one sample shows the fault.

@@ -17,10 +17,10 @@ def widen_margin(search: Search) -> None:
     """The model passes narrowly, and may not on other inputs."""
     trials, lowest = search.trials, search.whole.score
     trials.budget //= 4
+    trials.measures_spread = False
     affordable = _CHEAP if lowest > BARELY else NEARLY_FREE
     if affordable == NEARLY_FREE and not _is_mostly_in_nearly_free_units(search):
         return
-    trials.measure_only_on_the_worst_sample()
     ranked = search.locate(runs=trials.budget - 4, affordable=affordable)
     for pieces in _growing_by_quarters(_within([piece for piece in ranked if piece.score > NEGLIGIBLE], affordable)):
         findings = trials.keeping(pieces)

@@ -34,6 +34,8 @@ class Trials:
         self._first_plan = self.planner.plan(findings)
         self.units = find_units(self.planner, self._first_plan, bench.workload.work)
         self.budget, self.runs = self.planner.config.repair_runs, 0
+        self.measures_spread = True
+        """If false, pieces are measured on the worst sample alone, in half the time. Set it before any is measured."""
         self._best, self._start = _Standing(first.score, 0.0), time.monotonic()
         self._measured: dict[tuple[tuple[Unit, ...], bool], Piece] = {}
         self._outcomes: dict[Hashable, Outcome] = {}
@@ -45,10 +47,6 @@ class Trials:
     @property
     def runs_left(self) -> int:
         return self.budget - self.runs
-
-    def measure_only_on_the_worst_sample(self) -> None:
-        """That halves the time of a measurement, and leaves the spread of each piece unknown."""
-        self._gauges = find_gauges(self._bench, self._first_plan, self._first, self._all_samples, with_best=False)
 
     def measure_alone(self, units: Sequence[Unit], within: Piece, weights_only: bool = False) -> Piece:
         """The error of these units in the half type, with all others in fp32. They are a part of the piece `within`.
@@ -79,7 +77,9 @@ class Trials:
 
     @cached_property
     def _gauges(self) -> list[Gauge]:
-        return find_gauges(self._bench, self._first_plan, self._first, self._all_samples)
+        return find_gauges(
+            self._bench, self._first_plan, self._first, self._all_samples, with_best=self.measures_spread
+        )
 
     @property
     def _measured_on(self) -> list[Sample]:
