@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import soundfile
 from PIL import Image
 
 from onnx_fp16 import InputError, OptimizationConfig, evaluate, optimize
@@ -14,6 +13,8 @@ from tests.evaluation.models import SIMULATED
 from tests.export import tiny_models
 from tests.export.tiny_models import torch, transformers
 from tests.kit import parse, save
+
+soundfile = pytest.importorskip("soundfile", reason=tiny_models.NEEDS_EXTRA)
 
 BROKEN = OptimizationConfig(provider="simulated", verify=False, op_allow_list=["Mul", "Div"], optimization_level=0)
 
