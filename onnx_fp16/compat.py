@@ -20,8 +20,8 @@ from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, suggestion, warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.canonical import canonicalise
-from onnx_fp16.graph.interface import cache_pairs, feedable_inputs
-from onnx_fp16.graph.types import infer_types
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.io import cache_pairs, feedable_inputs
 from onnx_fp16.pipeline.stages import convert_graph
 from onnx_fp16.pipeline.workspace import Workspace, open_workspace
 from onnx_fp16.report import Report
@@ -135,24 +135,23 @@ def _opened(
     """A workspace that is set up as the library's arguments ask, and its source."""
     with open_workspace(OptimizationConfig(verify=False, optimization_level=0)) as workspace:
         source = load(model, workspace.scratch)
-        if check_fp16_ready and _has_half_values(canonicalise(source).model):
+        flow = Flow(canonicalise(source).model)
+        if check_fp16_ready and FLOAT16.tensor_type in map(flow.types.get, walk.defined_names(flow.model.graph)):
             raise InputError("The model is already converted to float16. To convert the rest: check_fp16_ready=False.")
-        config = _with_blocks(_with_io(workspace.config, source.model, keep_io_types), source.model, ops, nodes)
+        config = _with_blocks(_with_io(workspace.config, flow, keep_io_types), source.model, ops, nodes)
         yield replace(workspace, config=config), source
 
 
-def _has_half_values(model: ModelProto) -> bool:
-    return FLOAT16.tensor_type in map(infer_types(model).get, walk.defined_names(model.graph))
-
-
-def _with_io(config: OptimizationConfig, model: ModelProto, keep: bool | Iterable[str]) -> OptimizationConfig:
+def _with_io(config: OptimizationConfig, flow: Flow, keep: bool | Iterable[str]) -> OptimizationConfig:
     if not isinstance(keep, Iterable):
         return replace(config, keep_io_types=bool(keep))
-    inputs, outputs = ([value.name for value in values] for values in (feedable_inputs(model), model.graph.output))
+    inputs, outputs = (
+        [value.name for value in values] for values in (feedable_inputs(flow.model), flow.model.graph.output)
+    )
     kept = {keep} if isinstance(keep, str) else set(keep)
     for name in sorted(kept.difference(inputs, outputs)):
         warn(f"keep_io_types: the model has no input or output {name!r}.{suggestion(name, inputs + outputs)}")
-    kept.update(*(pair for pair in cache_pairs(inputs, outputs).items() if not kept.isdisjoint(pair)))
+    kept.update(*(pair for pair in cache_pairs(flow).items() if not kept.isdisjoint(pair)))
     return replace(config, half_io=[glob.escape(name) for name in inputs + outputs if name not in kept])
 
 

@@ -3,107 +3,159 @@
 from __future__ import annotations
 
 import json
-import math
-import numbers
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
+import msgspec
+from msgspec import Meta
+
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError, suggestion, warn
 
 OutputTolerance = float | str | Callable[[Any, Any], Any]
-
+_Class = TypeVar("_Class")
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}  # bfloat16 has three bits fewer.
+_ROLES = ("mask", "positions", "length", "ids", "image", "audio", "state", "data")
+_OTHER_SPELLINGS = {
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
+    "bf16": "bfloat16",
+}
 
 
-class _Unset(float):
-    """The default tolerance. It equals 0.01, but unlike a 0.01 that was asked for, it follows the half type."""
+def _one_of(*choices: str) -> Meta:
+    return Meta(pattern=f"^({'|'.join(choices)})$", examples=list(choices), description=f"one of {', '.join(choices)}")
 
 
+# msgspec checks each setting against its annotation. The description is what an error says that the value must be.
+_Flag = Annotated[bool, Meta(description="true or false")]
+_Number = Annotated[float, Meta(ge=0, le=sys.float_info.max, description="a finite number, 0 or more")]
+_Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+_Text = Annotated[str, Meta(description="a string")]
+_Texts = Annotated[Sequence[str], Meta(description="a list of strings")]
+_Precision = Annotated[str, _one_of("float16", "bfloat16", "float32")]
+_OutputTolerance = Annotated[_Number | Literal["ignore"], Meta(examples=["ignore"], description='a number or "ignore"')]
+
+
+def _noting_what_is_named(cls: type[_Class]) -> type[_Class]:
+    """Let a config remember which settings its caller named. `dataclasses.replace` names all, which says nothing."""
+    plain_init = cls.__init__
+
+    @wraps(plain_init)
+    def init(self: Any, **settings: Any) -> None:
+        plain_init(self, **settings)
+        vars(self)["_named"] = frozenset(settings if len(settings) < len(fields(self)) else ())
+
+    cls.__init__ = init  # type: ignore[method-assign,assignment,unused-ignore]
+    return cls
+
+
+@_noting_what_is_named
 @dataclass(frozen=True, kw_only=True)
 class OptimizationConfig:
     """Every setting of conversion, verification and evaluation. docs/config.md explains each."""
 
-    fp16: bool = True
-    weights_precision: str | None = None
-    keep_io_types: bool = True
-    half_io: Sequence[str] = ()
-    output_dtype: str | None = None
-    optimization_level: int = 1
-    op_block_list: Sequence[str] = ()
-    node_block_list: Sequence[str] = ()
-    op_allow_list: Sequence[str] = ()
-    node_allow_list: Sequence[str] = ()
-    verify: bool = True
-    probes: bool = True
-    repair: bool = True
-    repair_runs: int = 120
-    keep_failed: bool = False
-    tolerance: float = _Unset(_TOLERANCES["float16"])
-    atol: float = 1e-5
+    fp16: _Flag = True
+    weights_precision: _Precision | None = None
+    keep_io_types: _Flag = True
+    half_io: _Texts = ()
+    output_dtype: _Precision | None = None
+    optimization_level: Annotated[int, Meta(ge=0, le=2, description="0, 1 or 2")] = 1
+    op_block_list: _Texts = ()
+    node_block_list: _Texts = ()
+    op_allow_list: _Texts = ()
+    node_allow_list: _Texts = ()
+    verify: _Flag = True
+    probes: _Flag = True
+    repair: _Flag = True
+    repair_runs: _Count = 120
+    keep_failed: _Flag = False
+    tolerance: _Number | None = None
+    atol: _Number = 1e-5
     output_tolerances: Mapping[str, OutputTolerance] = field(default_factory=dict, hash=False)
-    provider: str = "auto"
-    converter: str = "native"
+    provider: Annotated[str, _one_of("auto", "cuda", "webgpu", "simulated")] = "auto"
+    converter: Annotated[str, _one_of("native", "onnxconverter-common")] = "native"
     shapes: Mapping[str, int] = field(default_factory=dict, hash=False)
-    external_data: bool = False
-    trace: bool = False
-    reconvert: bool = False
-    task: str | None = None
-    trust_remote_code: bool = False
-    target: str = "cuda"
-    half_type: str = "float16"
-    opset: int | None = None
-    op_libraries: Sequence[str] = ()
-    keep_outputs: Sequence[str] = ()
-    min_fp16_share: float = 0.0
-    time_limit: float | None = None
-    save_plan: str | None = None
-    plan: str | None = None
-    revision: str | None = None
+    input_roles: Mapping[str, str] = field(default_factory=dict, hash=False)
+    external_data: _Flag = False
+    trace: _Flag = False
+    reconvert: _Flag = False
+    task: _Text | None = None
+    trust_remote_code: _Flag = False
+    target: Annotated[str, _one_of("cuda", "tensorrt", "webgpu")] = "cuda"
+    half_type: Annotated[str, _one_of("float16", "bfloat16")] = "float16"
+    opset: _Count | None = None
+    op_libraries: _Texts = ()
+    keep_outputs: _Texts = ()
+    min_fp16_share: Annotated[float, Meta(ge=0, le=1, description="a share from 0 to 1, such as 0.9")] = 0.0
+    time_limit: _Number | None = None
+    save_plan: _Text | None = None
+    plan: _Text | None = None
+    revision: _Text | None = None
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            clean = _CLEANERS.get(setting.name, _flag)
-            object.__setattr__(self, setting.name, clean(setting.name, getattr(self, setting.name)))
+        for name, kind in _kinds().items():
+            value = getattr(self, name)
+            checked = _checked_table(name, value) if name in _TABLE_ENTRIES else _checked(name, value, kind)
+            object.__setattr__(self, name, checked)
         if self.target == "webgpu" and self.half_type == "bfloat16":
             raise InputError("WebGPU has no bfloat16. Convert to float16, or for another target.")
         if self.output_dtype not in (None, "float32", self.half_type):
             raise InputError(f"output_dtype is {self.output_dtype}, but half_type is {self.half_type}.")
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> OptimizationConfig:
-        """Read a TOML or JSON file whose keys are the field names, or optimum's `ort_config.json`."""
+    def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> OptimizationConfig:
+        """Read a TOML or JSON file whose keys are the field names, or optimum's `ort_config.json`.
+
+        The `overrides` take the place of the file's settings. A table among them is added to the file's.
+        """
+        files.note_read(path)
         try:
             settings = _parse(Path(path))
             if isinstance(settings.get("optimization"), dict):
                 settings = _from_optimum(settings, Path(path).name)
-            known = [setting.name for setting in fields(cls)]
             named = unique_keys((key.strip().lower().replace("-", "_"), value) for key, value in settings.items())
             for key in named:
-                if key not in known:
-                    raise InputError(f"unknown key {key!r}.{suggestion(key, known)}")
-            return cls(**named)
+                if key not in _kinds():
+                    raise InputError(f"unknown key {key!r}.{suggestion(key, _kinds())}")
+            own = cls(**named)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+        tables = {name: {**getattr(own, name), **overrides[name]} for name in overrides.keys() & _TABLE_ENTRIES}
+        merged: dict[str, Any] = named | overrides | tables
+        return cls(**merged)
 
 
-def settled(config: OptimizationConfig) -> OptimizationConfig:
-    """The config with the tolerance that its half type has, unless one was given."""
-    if isinstance(config.tolerance, _Unset):
-        return replace(config, tolerance=_Unset(_TOLERANCES[config.half_type]))
-    return config
+_TABLE_ENTRIES = {
+    "output_tolerances": _OutputTolerance,
+    "shapes": _Count,
+    "input_roles": Annotated[str, _one_of(*_ROLES)],
+}
+"""For each setting that is a table of names, what its values must be."""
+
+
+def tolerance_of(config: OptimizationConfig) -> float:
+    """The tolerance that was given, or else that of the half type."""
+    return _TOLERANCES[config.half_type] if config.tolerance is None else config.tolerance
+
+
+def is_given(config: OptimizationConfig, name: str) -> bool:
+    """Whether the user chose this setting's value, even if that is the default."""
+    return name in vars(config)["_named"] or getattr(config, name) != getattr(OptimizationConfig(), name)
 
 
 def as_data(config: OptimizationConfig) -> dict[str, Any]:
     """Every setting as JSON holds it. A function stands there by its name."""
-    settings = {setting.name: getattr(config, setting.name) for setting in fields(config)}
+    settings = {name: getattr(config, name) for name in _kinds()} | {"tolerance": tolerance_of(config)}
     return json.loads(json.dumps(settings, default=lambda function: getattr(function, "__name__", "a function")))
 
 
@@ -151,133 +203,55 @@ def _from_optimum(settings: dict[str, Any], filename: str) -> dict[str, Any]:
     return {"fp16": False, **taken}  # optimum's default
 
 
-def _refuse(name: str, expected: str, value: object, hint: str = "") -> InputError:
-    return InputError(f"{name} must be {expected}, not {value!r}.{hint}")
+@cache
+def _kinds() -> dict[str, Any]:
+    return get_type_hints(OptimizationConfig, include_extras=True)
 
 
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise _refuse(name, "true or false", value)
-    return value
+def _checked_table(name: str, table: object) -> dict[str, Any]:
+    if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
+        raise InputError(f"{name} must be a table of names and values, not {table!r}.")
+    return {
+        key: value
+        if name == "output_tolerances" and callable(value)
+        else _checked(f"{name}[{key!r}]", value, _TABLE_ENTRIES[name])
+        for key, value in table.items()
+    }
 
 
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise _refuse(name, "a finite number, 0 or more", value)
-    return value if isinstance(value, _Unset) else float(value)
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    """The value in its standard form, or an error that says what it must be."""
+    if type(None) in get_args(kind):
+        return None if value is None else _checked(name, value, get_args(kind)[0])
+    rule: Meta = kind.__metadata__[0]
+    standard = _as_list(name, value) if kind == _Texts else _as_single(value, is_choice=bool(rule.examples))
+    try:
+        checked = msgspec.convert(standard, kind)
+    except msgspec.ValidationError:
+        hint = suggestion(str(standard), rule.examples or ())
+        raise InputError(f"{name} must be {rule.description}, not {value!r}.{hint}") from None
+    return tuple(checked) if kind == _Texts else checked
 
 
-def _share(name: str, value: Any) -> float:
-    if _number(name, value) > 1:
-        raise _refuse(name, "a share from 0 to 1, such as 0.9", value)
-    return float(value)
+def _as_single(value: Any, is_choice: bool = False) -> Any:
+    """A path as text, a numpy number as Python's, and a choice in the spelling that the manual has."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
+        return value.item()
+    if not is_choice or isinstance(value, int | float):
+        return value
+    spelled = str(getattr(value, "__name__", value)).strip().lower().replace("_", "-")  # numpy's types have a name.
+    return _OTHER_SPELLINGS.get(spelled, spelled)
 
 
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
-        raise _refuse(name, "a whole number, 0 or more", value)
-    return int(value)
-
-
-def _level(name: str, value: Any) -> int:
-    if isinstance(value, bool) or value not in (0, 1, 2):
-        raise _refuse(name, "0, 1 or 2", value)
-    return int(value)
-
-
-def _choice(choices: Sequence[str], name: str, value: object) -> str:
-    spelled = str(value).strip().lower().replace("_", "-")
-    if spelled not in choices:
-        raise _refuse(name, f"one of {', '.join(choices)}", value, suggestion(spelled, choices))
-    return spelled
-
-
-_PRECISION_ALIASES = {
-    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
-    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
-    "bf16": "bfloat16",
-}
-
-
-def _precision(choices: Sequence[str], name: str, value: object) -> str:
-    spelled = str(getattr(value, "__name__", value)).strip().lower()  # numpy's types have a name
-    return _choice(choices, name, _PRECISION_ALIASES.get(spelled, spelled))
-
-
-def _texts(name: str, value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return (value,) if value else ()
-    if isinstance(value, Iterable) and not isinstance(value, Mapping):
-        items = tuple(value)
-        if all(isinstance(item, str) for item in items):
-            return items
-    raise _refuse(name, "a list of strings", value)
-
-
-def _operators(name: str, value: object) -> tuple[str, ...]:
-    return tuple(word for text in _texts(name, value) for word in re.findall(r"[^,;\s]+", text))
-
-
-def _table(clean: Callable[[str, Any], Any], name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise _refuse(name, "a table of names and values", value)
-    return {key: clean(f"{name}[{key!r}]", item) for key, item in value.items()}
-
-
-def _output_tolerance(name: str, value: Any) -> OutputTolerance:
-    if isinstance(value, str):
-        if value.strip().lower() != "ignore":
-            raise _refuse(name, 'a number or "ignore"', value)
-        return "ignore"
-    return value if callable(value) else _number(name, value)
-
-
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise _refuse(name, "a string", value)
-    return value
-
-
-def _path(name: str, value: object) -> str:
-    return _text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
-
-
-def _paths(name: str, value: object) -> tuple[str, ...]:
-    return tuple(_path(name, item) for item in (value if isinstance(value, list | tuple) else [value]))
-
-
-def _optional(clean: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
-    return lambda name, value: None if value is None else clean(name, value)
-
-
-_any_precision = _optional(partial(_precision, ("float16", "bfloat16", "float32")))
-
-
-_CLEANERS: dict[str, Callable[[str, Any], Any]] = {
-    "weights_precision": _any_precision,
-    "half_io": _texts,
-    "output_dtype": _any_precision,
-    "optimization_level": _level,
-    "op_block_list": _operators,
-    "node_block_list": _texts,
-    "op_allow_list": _operators,
-    "node_allow_list": _texts,
-    "repair_runs": _count,
-    "tolerance": _number,
-    "atol": _number,
-    "output_tolerances": partial(_table, _output_tolerance),
-    "provider": partial(_choice, ("auto", "cuda", "webgpu", "simulated")),
-    "converter": partial(_choice, ("native", "onnxconverter-common")),
-    "shapes": partial(_table, _count),
-    "task": _optional(_text),
-    "target": partial(_choice, ("cuda", "tensorrt", "webgpu")),
-    "half_type": partial(_precision, ("float16", "bfloat16")),
-    "opset": _optional(_count),
-    "op_libraries": _paths,
-    "keep_outputs": _texts,
-    "min_fp16_share": _share,
-    "time_limit": _optional(_number),
-    "save_plan": _optional(_path),
-    "plan": _optional(_path),
-    "revision": _optional(_text),
-}
+def _as_list(name: str, value: Any) -> Any:
+    """One string stands for a list of one. A string of operators may also hold several."""
+    if isinstance(value, str | os.PathLike):
+        value = [value] if value else []
+    if not isinstance(value, Iterable) or isinstance(value, Mapping):
+        return value
+    items = [_as_single(item) for item in value]
+    if name in ("op_block_list", "op_allow_list") and all(isinstance(item, str) for item in items):
+        return re.findall(r"[^,;\s]+", " ".join(items))
+    return items

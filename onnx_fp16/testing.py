@@ -10,14 +10,14 @@ from typing import Any
 from onnx_fp16.config import OptimizationConfig, matches
 from onnx_fp16.errors import InputError, RunError, VerificationError
 from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.interface.conform import conform
 from onnx_fp16.pipeline import verify
 from onnx_fp16.pipeline.workspace import checked_config, open_workspace
 from onnx_fp16.precision.census import fp32_weights, half_type_of, weights
 from onnx_fp16.report.text import size_text
-from onnx_fp16.runtime.executor import Executor
-from onnx_fp16.samples.conform import conform
+from onnx_fp16.runtime.backends import Backend
+from onnx_fp16.runtime.runner import Runner
 from onnx_fp16.samples.given import SampleSource
-from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.storage.fetch import converted_graphs, is_folder_source
 from onnx_fp16.storage.reader import ModelSource, load
 from onnx_fp16.storage.scratch import scratch_space
@@ -95,7 +95,7 @@ def simulated_session(model: ModelSource) -> Iterator[_SimulatedSession]:
         canonical = canonicalise(loaded).model
         target = workspace.for_half_type(half_type_of(canonical)).target
         try:
-            with Runner(canonical, Executor("cpu"), target, workspace.scratch) as runner:
+            with Backend(target, workspace.scratch).open(canonical) as runner:
                 yield _SimulatedSession(runner, canonical)
         except RunError as error:
             raise InputError(f"{loaded.name}: {error}.") from None

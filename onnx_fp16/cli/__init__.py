@@ -14,7 +14,6 @@ import typer
 from onnx_fp16.cli.benchmark import benchmark
 from onnx_fp16.cli.doctor import doctor
 from onnx_fp16.cli.evaluate import evaluate
-from onnx_fp16.cli.help import GroupedHelp
 from onnx_fp16.cli.inspect import inspect
 from onnx_fp16.cli.optimize import optimize
 from onnx_fp16.cli.options import spread_lists
@@ -24,13 +23,13 @@ from onnx_fp16.cli.verify import verify
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
-    rich_markup_mode=None,
+    rich_markup_mode="rich",
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: tuple[Callable[..., None], ...] = (optimize, verify, inspect, evaluate, benchmark, doctor)
 for command in _COMMANDS:
-    app.command(cls=GroupedHelp)(reporting_errors(command))
+    app.command()(reporting_errors(command))
 
 
 def _show_version(wanted: bool) -> None:

@@ -9,21 +9,19 @@ from typer import Argument, Option
 from onnx_fp16.cli import options
 from onnx_fp16.cli.progress import showing_progress
 from onnx_fp16.cli.terminal import print_result
-from onnx_fp16.errors import InputError
 
 
+@options.with_settings("shapes", "input_roles")
 def benchmark(
+    flags: options.Flags,
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Speed-ups are against the first.")],
     samples: options.Samples = None,
-    shape: options.Shapes = None,
     provider: Annotated[
-        str | None, Option("--provider", metavar="cuda|cpu", help="Where to run. [default: CUDA if it works]")
+        str | None, Option("--provider", metavar="cuda|cpu", help="Where to run.", show_default="CUDA if it works")
     ] = None,
 ) -> None:
     """Time models on the same inputs, and list the nodes that CUDA leaves to the CPU."""
-    if provider not in (None, "cuda", "cpu"):
-        raise InputError(f"--provider takes cuda or cpu here, not {provider!r}.")
-    settings = options.build_config(None, shape)
+    settings = options.build_config(flags)
     from onnx_fp16.pipeline.benchmark import benchmark_models
     from onnx_fp16.report.latency import latency_summary
 

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterator
 
 from onnx_fp16.cli.terminal import print_result
-from onnx_fp16.report.text import printable
+from onnx_fp16.report.tables import printable
 
 
 def doctor() -> None:

@@ -5,76 +5,47 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from onnx_fp16.cli import options
-from onnx_fp16.cli.paths import check_side_outputs
 from onnx_fp16.cli.progress import showing_progress
+from onnx_fp16.cli.results import REPORT, reserve_reports
 from onnx_fp16.cli.terminal import CHECK_FAILED, print_result
 from onnx_fp16.errors import InputError, VerificationError
 
+_DATA = (
+    ".npz feeds with `labels`; texts in .csv, .tsv or .jsonl; a folder of images by class; "
+    "a folder of files with a metadata.csv or COCO labels; or queries and documents."
+)
+_METRICS = (
+    "accuracy, f1, agreement, kl, perplexity, cosine, neighbours, wer, cer, exact_match, token_agreement, map, "
+    "box_agreement, box_iou, miou, mask_agreement, psnr, ndcg@K, recall@K, or FILE.py:FUNCTION. Repeatable. "
+    "Without it, what suits the model and the data."
+)
 
+
+@options.with_settings("fp16", "provider", "target", "op_libraries", "input_roles", "revision")
 def evaluate(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="An .onnx file, hf://OWNER/REPO/PATH.onnx, a folder or a Hugging Face id.")
-    ],
-    data: Annotated[
-        Path,
-        Option(
-            "--data",
-            metavar="PATH",
-            help=".npz feeds with `labels`; texts in .csv, .tsv or .jsonl; a folder of images by class; "
-            "a folder of files with a metadata.csv or COCO labels; or queries and documents.",
-        ),
-    ],
-    fp16: options.Fp16 = None,
-    config: options.ConfigFile = None,
-    metric: Annotated[
-        list[str] | None,
-        Option(
-            "--metric",
-            metavar="NAME",
-            help="accuracy, f1, agreement, kl, perplexity, cosine, neighbours, wer, cer, exact_match, "
-            "token_agreement, map, box_agreement, box_iou, miou, mask_agreement, psnr, ndcg@K, recall@K, "
-            "or FILE.py:FUNCTION. Repeatable. "
-            "[default: what suits the model and the data]",
-        ),
-    ] = None,
-    no_baseline: Annotated[bool, Option("--no-baseline", help="Run fp16 alone.")] = False,
-    reference: Annotated[
-        str | None, Option("--reference", metavar="MODEL", help="The fp32 baseline of a model that is already fp16.")
-    ] = None,
-    max_drop: Annotated[
-        float | None, Option("--max-drop", metavar="X", help="Exit with 1 if fp16 makes a metric worse by more.")
-    ] = None,
-    report: Annotated[Path | None, Option("--report", metavar="FILE", help="Also write the result as .json.")] = None,
-    predictions: Annotated[
-        Path | None, Option("--predictions", metavar="FILE", help="Save each row's, as .csv, .tsv or .jsonl.")
-    ] = None,
-    force: Annotated[bool, Option("--force", help="Replace existing predictions.")] = False,
-    batch_size: Annotated[
-        int | None, Option("--batch-size", metavar="N", help="Rows a batch. [default: 16; 2 for language models]")
-    ] = None,
-    output_name: Annotated[
-        str | None, Option("--output-name", metavar="NAME", help="The model's output to score.")
-    ] = None,
-    text_column: Annotated[
-        list[str] | None, Option("--text-column", metavar="NAME", help="The column of texts. Twice for pairs.")
-    ] = None,
-    label_column: Annotated[str | None, Option("--label-column", metavar="NAME", help="The column of labels.")] = None,
-    provider: options.Provider = None,
-    target: options.Target = None,
-    op_library: options.OpLibraries = None,
-    revision: options.Revision = None,
+    flags: options.Flags,
+    model: options.Model,
+    data: Annotated[Path, Option(metavar="PATH", help=_DATA)],
+    metric: Annotated[list[str] | None, Option(metavar="NAME", help=_METRICS)] = None,
+    no_baseline: Annotated[bool, Option("--no-baseline", metavar=" ", help="Run fp16 alone.")] = False,
+    reference: Annotated[str | None, Option(metavar="MODEL", help="The fp32 baseline of an fp16 model.")] = None,
+    max_drop: Annotated[float | None, Option(metavar="X", help="Exit with 1 if a metric gets worse by more.")] = None,
+    report: Annotated[Path | None, Option(metavar="FILE", help="Also write the result as .json.")] = None,
+    predictions: Annotated[Path | None, Option(metavar="FILE", help="Each row's, as .csv, .tsv or .jsonl.")] = None,
+    force: options.Force = False,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Rows a batch: 16, or 2 for language models.")] = None,
+    output_name: Annotated[str | None, Option(metavar="NAME", help="The model's output to score.")] = None,
+    text_column: Annotated[list[str] | None, Option(metavar="NAME", help="The text column. Twice for pairs.")] = None,
+    label_column: Annotated[str | None, Option(metavar="NAME", help="The column of labels.")] = None,
 ) -> None:
     """Score a model on your own data, in fp32 and fp16 side by side."""
-    settings = options.build_config(
-        config, fp16=fp16, provider=provider, target=target, op_libraries=op_library, revision=revision
-    )
+    settings = options.build_config(flags)
     if report and report.suffix.lower() != ".json":
         raise InputError(f"--report takes a .json file here, not {report}.")
-    if report:
-        check_side_outputs([report], "--report", models=[model, reference], others=[data, config, predictions])
+    reserve_reports([report] if report else [])
     from onnx_fp16 import evaluation
     from onnx_fp16.evaluation.text import summary
     from onnx_fp16.storage.staging import write_text
@@ -103,6 +74,6 @@ def evaluate(
         raise InputError(f"{model} cannot be evaluated: {' '.join(result.failures)}")
     print_result(summary(result))
     if report:
-        write_text(report, result.to_json())
+        write_text(report, result.to_json(), REPORT)
     if result.failures:
         raise Exit(CHECK_FAILED)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TextIO
 
 from onnx_fp16 import progress
-from onnx_fp16.report.text import printable
+from onnx_fp16.report.tables import printable
 
 HEARTBEAT = 20.0
 """Seconds after which a log gets another line for a stage that is still running."""

@@ -8,23 +8,38 @@ from pathlib import Path
 
 import typer
 
+from onnx_fp16 import files
 from onnx_fp16.cli.progress import showing_progress
 from onnx_fp16.cli.terminal import CHECK_FAILED, print_result
 from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.report import FolderReport, Report
 from onnx_fp16.report.text import summary
 
-_RENDERERS = {".html": "html", ".htm": "html", ".md": "markdown", ".xml": "junit"}  # Modules of `report`.
+REPORT = "--report"
+
+_HTML = ("html", files.text_with(rb"<footer>Made by onnx-fp16\."))
+_KINDS = {
+    ".json": (None, files.json_with("schema_version", "verdict")),
+    ".html": _HTML,
+    ".htm": _HTML,
+    ".md": ("markdown", files.text_with(rb"\A## \w+16 conversion: ")),
+    ".xml": ("junit", files.text_with(rb'<testsuites name="onnx-fp16"')),
+}
+"""For each suffix, the module of `report` that renders it, and how an earlier report of that kind is recognised."""
 
 
-def wants_plots(paths: Sequence[Path]) -> bool:
-    return any(_RENDERERS.get(path.suffix.lower()) == "html" for path in paths)
+def wants_plots(paths: Sequence[Path] | None) -> bool | None:
+    """None if not, so that a config file may still ask for a trace."""
+    return any(_KINDS.get(path.suffix.lower()) is _HTML for path in paths or ()) or None
 
 
-def check_report_kinds(paths: Sequence[Path]) -> None:
-    for path in paths:
-        if path.suffix.lower() not in (".json", *_RENDERERS):
+def reserve_reports(paths: Sequence[Path] | None) -> list[Path]:
+    """The paths, each once."""
+    for path in paths or ():
+        if path.suffix.lower() not in _KINDS:
             raise InputError(f"--report takes a .json, .html, .md or .xml file, not {path}.")
+        files.reserve(path, REPORT, _KINDS[path.suffix.lower()][1])
+    return list({path.resolve(): path for path in paths or ()}.values())
 
 
 def conclude(action: Callable[[], Report | FolderReport], paths: Sequence[Path]) -> None:
@@ -39,9 +54,8 @@ def conclude(action: Callable[[], Report | FolderReport], paths: Sequence[Path])
         print_result(summary(report))
     finally:
         for path in paths:
-            renderer = _RENDERERS.get(path.suffix.lower())
-            write_text(
-                path, import_module(f"onnx_fp16.report.{renderer}").render(report) if renderer else report.to_json()
-            )
+            renderer = _KINDS[path.suffix.lower()][0]
+            text = import_module(f"onnx_fp16.report.{renderer}").render(report) if renderer else report.to_json()
+            write_text(path, text, REPORT)
     if report.verdict == "failed":
         raise typer.Exit(CHECK_FAILED)

@@ -12,8 +12,9 @@ from typing import ParamSpec, TextIO
 
 import typer
 
+from onnx_fp16 import files
 from onnx_fp16.errors import ConversionWarning, InputError, OnnxFp16Error
-from onnx_fp16.report.text import printable
+from onnx_fp16.report.tables import printable
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -23,7 +24,10 @@ P = ParamSpec("P")
 
 
 def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
-    """Python would end on any exception with status 1, which is reserved for a check that failed."""
+    """Python would end on any exception with status 1, which is reserved for a check that failed.
+
+    The command's settings, model and reports also share one register of files.
+    """
 
     @functools.wraps(command)
     def run(*arguments: P.args, **options: P.kwargs) -> None:
@@ -31,7 +35,7 @@ def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), files.register(force=bool(options.get("force"))):
                 warnings.simplefilter("always", ConversionWarning)
                 warnings.showwarning = _show_warning
                 command(*arguments, **options)

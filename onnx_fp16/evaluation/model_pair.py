@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from onnx_fp16.errors import InputError, RunError, warn
-from onnx_fp16.evaluation.data.batch import Batch
 from onnx_fp16.evaluation.padding.fill import cut
 from onnx_fp16.evaluation.padding.padder import Padder
 from onnx_fp16.evaluation.subject import Subject
@@ -19,12 +21,14 @@ from onnx_fp16.pipeline.stages import convert_graph
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.progress import Stopwatch
 from onnx_fp16.report import Report
-from onnx_fp16.runtime.feeds import Feed, Outputs
-from onnx_fp16.runtime.providers import choose_backend
+from onnx_fp16.runtime.backends import choose_backend
+from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
+from onnx_fp16.runtime.reference import ReferenceRunner
+from onnx_fp16.runtime.runner import Runner
 from onnx_fp16.simulation.noise import noise_seeds
-from onnx_fp16.simulation.runner import Runner
 from onnx_fp16.storage.reader import load
-from onnx_fp16.verification.reference import ReferenceRunner
+
+_FEEDS_KEPT_OF_A_CASE = 3
 
 
 class ModelPair(ExitStack):
@@ -39,7 +43,7 @@ class ModelPair(ExitStack):
         has_half = subject.is_half or workspace.config.fp16
         has_full = self._full is not None and (baseline or not has_half)
         self.precisions = [name for name, is_run in (("fp32", has_full), ("fp16", has_half)) if is_run]
-        self.backend = choose_backend(workspace.config.provider, workspace.target, workspace.config.op_libraries)
+        self.backend = choose_backend(workspace.config, workspace.target, workspace.scratch)
         if self.backend.fault and has_half:
             raise InputError(f"Nothing can be measured here: {self.backend.fault} See `onnx-fp16 doctor`.")
         self.conversion: Report | None = None
@@ -49,19 +53,11 @@ class ModelPair(ExitStack):
         # Padding is checked on the fp32 model if there is one, where any change stands out from rounding.
         self._original, self.given = (self._full, "fp32") if self._full else (subject, "fp16")
         self._slowest = 0.0
-        self._padder = Padder(self._original.flow, workspace.target.half)
+        self._padder = Padder(self._original.flow, workspace.target.half, workspace.config.input_roles)
 
     @property
     def needs_converting(self) -> bool:
         return not self._subject.is_half and "fp16" in self.precisions
-
-    def check_comparable(self, max_drop: float | None) -> None:
-        if max_drop is not None and len(self.precisions) < 2:
-            raise InputError(f"--max-drop compares fp16 with fp32, but only {self.precisions[0]} would run.")
-
-    def preview(self, batch: Batch) -> Outputs:
-        """The outputs of the model as it was given, before any conversion."""
-        return self.run(self.given, batch.places[0], batch.feed)
 
     def convert(self, feeds: Sequence[Feed]) -> None:
         """If there is anything to convert. A conversion that fails its check is evaluated all the same."""
@@ -75,29 +71,23 @@ class ModelPair(ExitStack):
             warn(f"The conversion failed its check, and `optimize` would not write it. {report.failures[0]}")
         self._half = canonicalise(load(path, workspace.scratch)).model
 
-    def outputs(self, batch: Batch, name: str) -> dict[str, Outputs]:
-        """The output `name` by precision. fp32 gets the batch as it is, and fp16 gets it padded."""
-        found = {}
-        for precision in self.precisions:
-            feed, cuts = batch.feed, {}
-            if precision == "fp16" and self._workspace.config.fp16:
-                plan = self._padder.plan(feed, lambda values: self._runner(self.given).run(values))
-                feed, cuts = self._padder.apply(plan.extensions, feed), plan.cuts
-                self.padded_batches += bool(plan.extensions)
-            found[precision] = cut(self.run(precision, batch.places[0], feed, [name]), cuts)
-        return found
+    def run_padded(self, precision: str, place: str, feed: Feed, name: str) -> Outputs:
+        """The output `name`. fp32 gets the batch as it is, and fp16 gets it padded."""
+        if precision != "fp16" or not self._workspace.config.fp16:
+            return self.run(precision, place, feed, [name])
+        plan = self._padder.plan(feed, lambda values: self._runner(self.given).run(values))
+        self.padded_batches += bool(plan.extensions)
+        return cut(self.run(precision, place, self._padder.apply(plan.extensions, feed), [name]), plan.cuts)
 
     def _runner(self, precision: str) -> Runner | ReferenceRunner:
         if precision not in self._runners:
-            original, target, scratch = self._original.flow.model, self._workspace.target, self._workspace.scratch
-            runner: Runner | ReferenceRunner
+            original, backend = self._original.flow.model, self.backend
             try:
-                if precision == "fp16":
-                    runner = Runner(
-                        self._half, self.backend.for_candidates, target, scratch, seeds=noise_seeds(original)
-                    )
-                else:
-                    runner = ReferenceRunner(original, self.backend, target, scratch)
+                runner = (
+                    backend.open(self._half, noise_seeds(original))
+                    if precision == "fp16"
+                    else backend.open_reference(original)
+                )
             except RunError as error:
                 raise InputError(f"onnxruntime cannot load the {precision} model: {error}.") from None
             self.callback(runner.close)
@@ -114,3 +104,38 @@ class ModelPair(ExitStack):
             return outputs
         except RunError as error:
             raise InputError(f"The {precision} model fails on the batch from {place}: {error}.") from None
+
+
+class Graph:
+    """Runs one graph in one precision. For the latest case, it notes what it was fed and whether it stayed finite."""
+
+    def __init__(self, pair: ModelPair, precision: str) -> None:
+        self._pair, self.precision = pair, precision
+        self.start("")
+
+    def start(self, place: str) -> None:
+        self._place, self.is_broken = place, False
+        self.feeds: list[Feed] = []
+        """The first few of this case, and its last."""
+
+    def __call__(self, feed: Feed) -> Outputs:
+        self.feeds[_FEEDS_KEPT_OF_A_CASE - 1 :] = [feed]
+        outputs = self._pair.run(self.precision, self._place, feed)
+        floats = (array for value in outputs.values() for array in arrays(value) if array.dtype.kind == "f")
+        self.is_broken |= not all(array.max(initial=0) < np.inf for array in floats)
+        return outputs
+
+    def on_padded(self, feed: Feed, name: str) -> Outputs:
+        self.feeds = [feed]
+        return self._pair.run_padded(self.precision, self._place, feed, name)
+
+
+class Graphs(NamedTuple):
+    """The model in one precision."""
+
+    model: Graph
+    encoder: Graph | None = None
+
+    @property
+    def are_broken(self) -> bool:
+        return any(graph.is_broken for graph in self if graph)

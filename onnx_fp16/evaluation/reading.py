@@ -13,8 +13,9 @@ from onnx_fp16.evaluation.classes import Classes
 from onnx_fp16.evaluation.data.batch import Batch, Data
 from onnx_fp16.evaluation.padding.fill import IGNORED
 from onnx_fp16.evaluation.subject import Subject
+from onnx_fp16.graph.io import has_word
+from onnx_fp16.interface.roles import Role
 from onnx_fp16.runtime.feeds import Outputs, arrays
-from onnx_fp16.samples.synthetic.roles import Role
 
 NO_CLASS = -1
 """Predicted where the scores are NaN or infinite. It equals no label."""
@@ -54,7 +55,7 @@ class Reading:
     @property
     def is_language_model(self) -> bool:
         """Known to be causal, where `predicts_next` only says that it may be."""
-        roles = {spec.role for spec in self.subject.interface.inputs.values()}
+        roles = {spec.role for spec in self.subject.interface.tensors.values()}
         return self.predicts_next and (
             self.has_labels
             or bool(roles & {Role.CACHE, Role.POSITIONS})
@@ -111,13 +112,13 @@ class Targets:
     def counted(self) -> np.ndarray:
         """By row and token."""
         rows = len(self.batch)
-        for name, spec in self.reading.subject.interface.inputs.items() if self.reading.per_token else ():
+        for name, spec in self.reading.subject.interface.tensors.items() if self.reading.per_token else ():
             given = np.atleast_1d(self.batch.feed.get(name, ()))[:rows]
             if spec.role is Role.MASK and given.shape == (rows, self.length):
                 is_added = given.dtype.kind == "f" and given.max() <= 0
-                marks_padding = is_added or ("attention" not in name and not given[:, 0].any())
+                marks_padding = is_added or (not has_word(name, "attention") and not given[:, 0].any())
                 return (given == 0) if marks_padding else (given != 0)
-            if spec.role is Role.LENGTHS and given.shape == (rows,) and given.max() <= self.length:
+            if spec.role is Role.LENGTH and given.shape == (rows,) and given.max() <= self.length:
                 return np.arange(self.length) < given[:, None]
         return np.ones((rows, self.length), bool)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, warn
-from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.export.work_list import work_list
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface import Interface
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import weight_shares, weights
 from onnx_fp16.report.data import HALF_LABELS
@@ -57,7 +57,7 @@ class Subject:
     @cached_property
     def interface(self) -> Interface:
         """Feeds are made for the reference, so that its inputs are not rounded to fp16."""
-        return Interface((self.reference or self).flow)
+        return Interface((self.reference or self).flow, self.config.input_roles)
 
     @cached_property
     def is_half(self) -> bool:

@@ -7,35 +7,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from onnx_fp16.evaluation.result import PRECISIONS, Evaluation
-from onnx_fp16.report.text import headline, printable, share_text
+from onnx_fp16.report.tables import labelled, printable, table
+from onnx_fp16.report.text import headline, share_text
 
-_CHANGES, _EXCERPT, _LABEL, _FIGURE = 10, 60, 13, 12
+_CHANGES, _EXCERPT = 10, 60
 
 
 def summary(result: Evaluation) -> str:
     device = "simulated on the CPU" if result.method == "simulated" else f"ran on the {result.method} provider"
     where = f"fp16 {device}" if result.method else "fp32 alone"
     verdict = f"{result.verdict.upper()}: " if result.verdict else ""
-    lines = [
-        f"{verdict}{result.rows:,} row{'s' * (result.rows != 1)}; {where}",
-        *result.failures,
-        "",
-        *_table(result),
-        "",
-    ]
-    for label, texts in _rows(result):
-        lines += [f"{label if not at else '':<{_LABEL}}{text}" for at, text in enumerate(texts)]
-    return "\n".join(map(printable, lines))
+    lines = [f"{verdict}{result.rows:,} row{'s' * (result.rows != 1)}; {where}", *result.failures]
+    return "\n".join([*map(printable, lines), "", _metrics(result), "", labelled(_rows(result))])
 
 
-def _table(result: Evaluation) -> Iterator[str]:
+def _metrics(result: Evaluation) -> str:
     columns = [precision for precision in PRECISIONS if precision in result.non_finite_rows]
     if len(columns) > 1:
         columns.append("difference")
-    width = max(_LABEL, *map(len, result.metrics))
-    yield " " * width + "".join(f"{column:>{_FIGURE}}" for column in columns)
-    for name, score in result.metrics.items():
-        yield f"{name:<{width}}" + "".join(f"{_figure(score[c], c == 'difference'):>{_FIGURE}}" for c in columns)
+    rows = [[name, *(_figure(score[c], c == "difference") for c in columns)] for name, score in result.metrics.items()]
+    return table([["", *columns], *rows], of_figures=True)
 
 
 def _figure(value: float | None, signed: bool) -> str:

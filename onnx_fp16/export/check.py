@@ -15,12 +15,12 @@ from onnx_fp16.report import Report
 from onnx_fp16.runtime.executor import installation
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.graph_file import GraphFile, describe
+from onnx_fp16.verification.compare.error import relative_error
 
 TOLERANCE = 1e-3
 """Both sides are fp32, and differ only in the order of their sums."""
 
 _FLOOR = 1e-4
-_MASK = -1e9
 
 
 def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Sequence[Feed]) -> float:
@@ -49,26 +49,11 @@ def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Seq
 
 def _gaps(actual: Feed, expected: Feed) -> dict[str, float]:
     """The error of each output. One that torch gives for this feed alone was not traced."""
-    return {
-        name: relative_error(actual[name], value) if name in actual else math.inf for name, value in expected.items()
-    }
+    return {name: export_error(actual[name], value) if name in actual else math.inf for name, value in expected.items()}
 
 
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Relative L2 error. Shapes, and the places of masks and non-finite values, must match."""
-    if actual.shape != expected.shape:
-        return math.inf
-    if expected.dtype.kind != "f":
-        return float(np.mean(actual != expected)) if expected.size else 0.0
-    ordinary = np.isfinite(expected) & (expected > _MASK)
-    if not np.allclose(actual[~ordinary], expected[~ordinary], rtol=TOLERANCE, equal_nan=True):
-        return math.inf
-    wanted = expected[ordinary].astype(np.float64)
-    if not wanted.size:
-        return 0.0
-    scale = max(float(np.linalg.norm(wanted)), _FLOOR * math.sqrt(wanted.size))
-    error = float(np.linalg.norm(actual[ordinary] - wanted) / scale)
-    return error if math.isfinite(error) else math.inf
+def export_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return relative_error(expected, actual, atol=_FLOOR)
 
 
 def _failure(graph: GraphFile, error: float, problem: str) -> VerificationError:

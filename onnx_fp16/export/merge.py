@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnx_fp16.samples.scenario import SWITCH
+from onnx_fp16.graph.io import SWITCH
 
 
 def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:

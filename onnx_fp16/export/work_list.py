@@ -11,13 +11,13 @@ from typing import Any
 from onnx_fp16.config import OptimizationConfig, matches
 from onnx_fp16.errors import InputError, VerificationError, suggestion, warn
 from onnx_fp16.export import layout
+from onnx_fp16.graph.io import PAST, PRESENT
 from onnx_fp16.libraries import EXPORTING, require
 from onnx_fp16.report import FolderReport, Report
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.for_folder import FolderSamples, default_samples, given_samples
 from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.samples.preprocessing import Preprocessor
-from onnx_fp16.samples.scenario import PAST, PRESENT
 from onnx_fp16.storage.folder import ModelFolder
 
 

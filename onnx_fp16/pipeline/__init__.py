@@ -7,20 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onnx_fp16 import files
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.pipeline.plans import Plans
-from onnx_fp16.pipeline.source import Source, is_torch_module
 from onnx_fp16.pipeline.stages import compare_graphs, convert_graph
-from onnx_fp16.pipeline.workspace import checked_config, open_workspace
+from onnx_fp16.pipeline.workspace import check_settings, checked_config, open_workspace
 from onnx_fp16.plans.file import ONLY_GRAPH
-from onnx_fp16.report import Report
+from onnx_fp16.report import FolderReport, Report
 from onnx_fp16.samples.given import SampleSource
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.fetch import is_folder_source
 from onnx_fp16.storage.reader import ModelSource
-from onnx_fp16.storage.staging import check_targets, publish, staged
-from onnx_fp16.storage.writer import data_path
+from onnx_fp16.storage.staging import OUTPUT, publish_file, reserve_all, staged
 
 
 def optimize(
@@ -38,30 +37,29 @@ def optimize(
     and the result a `FolderReport`. Raises `VerificationError` if the check fails, and `InputError`
     if something given cannot be used.
     """
-    config, path = checked_config(config), Path(output)
-    plans = Plans(config)
-    if is_folder_source(model):
-        from onnx_fp16.pipeline.folder import optimize_folder
+    path = Path(output)
+    with files.register(force):
+        plans = Plans(checked_config(config))
+        check_settings(plans.config)
+        if is_folder_source(model):
+            from onnx_fp16.pipeline.folder import optimize_folder
 
-        return optimize_folder(os.fspath(model), path, plans, samples, force)
-    model = _at_revision(model, config.revision)
-    if is_torch_module(model):
-        check_targets([path], [], force)  # Before the export, which is slow.
-    source_files = plans.files_read
+            return _unless_failed(optimize_folder(os.fspath(model), path, plans, samples, force))
+        return _unless_failed(_optimize_file(_at_revision(model, plans.config.revision), path, plans, samples))
 
-    def check_source(source: Source) -> None:
-        source_files.extend(source.files)
-        check_targets([path], source_files, force)
-        plans.check_target(source_files, [path, data_path(path)])
 
+def _optimize_file(model: Any, path: Path, plans: Plans, samples: SampleSource | None) -> Report:
+    if isinstance(model, str | os.PathLike):
+        files.note_read(model)
+    files.reserve(path, OUTPUT)
     with open_workspace(plans.config) as workspace, staged(path.parent, path.name) as staging:
-        report, plan = convert_graph(workspace, model, samples, staging / path.name, plans.saved(), check_source)
-        if report.verdict != "failed" or config.keep_failed:
-            check_targets([path.with_name(file.name) for file in staging.iterdir()], source_files, force)
-            plans.save({ONLY_GRAPH: plan})
-            publish(staging, path.parent)
-            report = replace(report, output=str(path))
-    return _unless_failed(report)
+        report, plan = convert_graph(workspace, model, samples, staging / path.name, plans.saved())
+        if report.verdict == "failed" and not plans.config.keep_failed:
+            return report
+        reserve_all(staging, path.parent, OUTPUT)  # Before anything at all is replaced.
+        plans.save({ONLY_GRAPH: plan})
+        publish_file(staging / path.name, path, OUTPUT)
+    return replace(report, output=str(path))
 
 
 def verify(
@@ -78,10 +76,11 @@ def verify(
     a `Report`. Raises `VerificationError` if the check fails.
     """
     config = checked_config(config)
+    check_settings(config)
     if is_folder_source(reference) or is_folder_source(candidate):
         from onnx_fp16.pipeline.folder import verify_folder
 
-        return verify_folder(reference, candidate, config, samples)
+        return _unless_failed(verify_folder(reference, candidate, config, samples))
     with open_workspace(config) as workspace:
         return _unless_failed(compare_graphs(workspace, _at_revision(reference, config.revision), candidate, samples))
 
@@ -94,7 +93,7 @@ def _at_revision(model: Any, revision: str | None) -> Any:
     return hub.at_revision(model, revision)
 
 
-def _unless_failed(report: Report) -> Report:
+def _unless_failed(report: Report | FolderReport) -> Report | FolderReport:
     if report.verdict == "failed":
         raise VerificationError(report)
     return report

@@ -4,57 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, RunError, warn
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface import Interface
+from onnx_fp16.interface.conform import conform
 from onnx_fp16.pipeline.workspace import Workspace, open_workspace
 from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.report.latency import Benchmark
-from onnx_fp16.runtime.gpu import nvidia_gpu
+from onnx_fp16.runtime.backends import Backend, choose_backend
 from onnx_fp16.runtime.latency import can_bind, measure_latency
-from onnx_fp16.runtime.providers import Backend, check_health, choose_backend
-from onnx_fp16.samples.conform import conform
 from onnx_fp16.samples.given import SampleSource, read_samples
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.storage.reader import Loaded, load
-from onnx_fp16.targets import Target
-from onnx_fp16.verification.reference import ReferenceRunner
 
 MOST_SAMPLES = 8
 _SHOWN_INPUTS = 3
+_PROVIDER_SETTINGS = {None: "auto", "cuda": "cuda", "cpu": "simulated"}
 
 
 def benchmark_models(
     names: Sequence[str], config: OptimizationConfig, samples: SampleSource | None, provider: str | None
 ) -> Benchmark:
     """`provider` is `cuda`, `cpu`, or None for CUDA if it works. One model is loaded at a time."""
-    with open_workspace(config) as workspace:
-        backend = _backend(provider, workspace.target, config.op_libraries)
+    if provider not in _PROVIDER_SETTINGS:
+        raise InputError(f"--provider takes cuda or cpu here, not {provider!r}.")
+    with open_workspace(replace(config, provider=_PROVIDER_SETTINGS[provider])) as workspace:
+        backend = choose_backend(workspace.config, workspace.target, workspace.scratch)
         models = [load(name, workspace.scratch) for name in names]
         feeds, origin = _given(workspace, models[0], samples) if samples else _synthetic(workspace, models[0], backend)
         fitted = [_fitted(workspace, model, feeds) for model in models]  # Before anything is timed.
         latencies = []
         for model, own_feeds in zip(models, fitted, strict=True):
             with _naming(model):
-                latencies.append(
-                    measure_latency(model, [feed.load for feed in own_feeds], backend.with_defaults, workspace.scratch)
-                )
+                latencies.append(measure_latency(model, [feed.load for feed in own_feeds], backend))
         runtime = f"onnxruntime {backend.version} on {backend.device}"
-        return Benchmark(backend.provider, runtime, origin, latencies, list(_notes(backend, models)))
-
-
-def _backend(provider: str | None, target: Target, op_libraries: Sequence[str]) -> Backend:
-    cpu = choose_backend("simulated", target, op_libraries)
-    if provider == "cpu":
-        return cpu
-    if provider is None and (problem := check_health("cuda").problem):
-        if gpu := nvidia_gpu():
-            warn(f"The GPU ({gpu}) was not used, so the CPU is timed: {problem} See `onnx-fp16 doctor`.")
-        return cpu
-    return choose_backend("cuda", target, op_libraries)
+        return Benchmark(runtime, origin, latencies, list(_notes(backend, models)))
 
 
 def _given(workspace: Workspace, model: Loaded, samples: SampleSource) -> tuple[list[OnDisk], str]:
@@ -70,9 +59,9 @@ def _given(workspace: Workspace, model: Loaded, samples: SampleSource) -> tuple[
 
 def _synthetic(workspace: Workspace, model: Loaded, backend: Backend) -> tuple[list[OnDisk], str]:
     flow = Flow(canonicalise(model).model)
-    synthesiser = Synthesiser(flow, workspace.config.shapes)
+    synthesiser = Synthesiser(flow, Interface(flow, workspace.config.input_roles), workspace.config.shapes)
     target = workspace.for_half_type(half_type_of(model.model)).target
-    with _naming(model), ReferenceRunner(flow.model, backend, target, workspace.scratch) as runner:
+    with _naming(model), replace(backend, target=target).open_reference(flow.model) as runner:
         feed, _ = next(synthesiser.samples(runner.run))
     shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in feed.items()]
     shown = ", ".join(shapes[:_SHOWN_INPUTS])
@@ -88,7 +77,7 @@ def _fitted(workspace: Workspace, model: Loaded, feeds: list[OnDisk]) -> list[On
 
 
 def _notes(backend: Backend, models: list[Loaded]) -> Iterator[str]:
-    if backend.provider != "cuda":
+    if backend.is_simulated:
         return
     unbound = [model.name for model in models if not can_bind(model.model)]
     for name in unbound:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from onnx_fp16 import files
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import InputError, VerificationError, collect_warnings
+from onnx_fp16.errors import InputError, collect_warnings
 from onnx_fp16.export import layout
 from onnx_fp16.export.work_list import Job, work_list
 from onnx_fp16.pipeline.picture import compare_pictures
@@ -26,19 +27,17 @@ from onnx_fp16.storage.fetch import converted_graphs, is_folder_source, open_con
 from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.reader import check_unchanged, stamps_of
 from onnx_fp16.storage.scratch import scratch_space
-from onnx_fp16.storage.staging import check_targets, publish, staged
+from onnx_fp16.storage.staging import OUTPUT, publish_folder, reserve_all, staged
 
 
 def optimize_folder(source: str, out: Path, plans: Plans, samples: Any, force: bool) -> FolderReport:
     """Export `source` if it is a checkpoint, convert each graph, and write the folder `out`."""
     config = plans.config
     _check_out(out, Path(source).expanduser(), force)
-    files_read = [*plans.files_read, *named_paths(samples)]
-    plans.check_target(files_read, [out])
     with staged(out, "onnx") as staging, _exported(source, config, samples) as export:
         folder = export.folder
-        if config.save_plan and Path(config.save_plan).resolve().is_relative_to(folder.path.resolve()):
-            raise InputError(f"--save-plan {config.save_plan} is in the source folder, which is never changed.")
+        for job in export.jobs:
+            files.reserve(out / job.name, OUTPUT)
         with collect_warnings() as warnings:
             layout.warn_of_leftovers(out, folder, [job.name for job in export.jobs])
         export.warnings += warnings
@@ -47,13 +46,12 @@ def optimize_folder(source: str, out: Path, plans: Plans, samples: Any, force: b
         result = export.with_picture(result, {name: staging / name for name in converted}, config)
         if result.verdict != "failed" or config.keep_failed:
             layout.write_companions(folder, staging, list(converted), config)
-            targets = _checked_targets(staging, out, folder, files_read)
-            plans.check_target(files_read, targets)
+            reserve_all(staging, out, OUTPUT)  # Before anything at all is replaced.
             plans.save({name: each.plan for name, each in converted.items()})
-            publish(staging, out)
+            publish_folder(staging, out, OUTPUT)
             written = {name: replace(report, output=str(out / name)) for name, report in result.graphs.items()}
             result = replace(result, graphs=written)
-    return _unless_failed(result)
+    return result
 
 
 def verify_folder(reference: Any, candidate: Any, config: OptimizationConfig, samples: Any) -> FolderReport:
@@ -68,7 +66,7 @@ def verify_folder(reference: Any, candidate: Any, config: OptimizationConfig, sa
         reports = {job.name: _compare(job, paths[job.name]) for job in export.jobs}
         result = export.with_picture(export.folder_report(reports), paths, config)
     by_path = {paths[name].relative_to(converted.path).as_posix(): report for name, report in result.graphs.items()}
-    return _unless_failed(replace(result, graphs=by_path))
+    return replace(result, graphs=by_path)
 
 
 @dataclass
@@ -108,26 +106,27 @@ class _Export:
 
     def _digests(self) -> dict[str, dict[str, str]]:
         """Of the user's own files, in place of the export and the feeds that were made from them."""
-        files = {
+        by_role = {
             "source": self.folder.weight_files() if self.folder.has_checkpoint else [],
             "samples": self.sample_files,
         }
-        return {role: digests_of_files(paths) for role, paths in files.items() if paths}
+        return {role: digests_of_files(paths) for role, paths in by_role.items() if paths}
 
 
 @contextmanager
 def _exported(source: str, config: OptimizationConfig, samples: Any) -> Iterator[_Export]:
-    given = None if samples is None else listed(samples)
+    sample_files, given = named_paths(samples), None if samples is None else listed(samples)
     stopwatch = Stopwatch()
     with scratch_space() as scratch:
         with collect_warnings() as warnings:
             with stopwatch("fetch"):
                 folder = open_folder(source, config.revision)
+            folder.note_as_source()
             weights = stamps_of(folder.weight_files() if folder.has_checkpoint else [])
             with stopwatch("export"):
                 jobs = work_list(folder, config, given, scratch.folder)
             check_unchanged(weights)
-        yield _Export(folder, jobs, given, named_paths(samples), warnings, stopwatch.seconds)
+        yield _Export(folder, jobs, given, sample_files, warnings, stopwatch.seconds)
 
 
 def _verify_alone(source: str, config: OptimizationConfig, samples: Any) -> FolderReport:
@@ -138,7 +137,7 @@ def _verify_alone(source: str, config: OptimizationConfig, samples: Any) -> Fold
     for name, path in converted_graphs(source).items():
         with open_workspace(config) as workspace:
             reports[name] = compare_graphs(workspace, path, None, None)
-    return _unless_failed(FolderReport(reports))
+    return FolderReport(reports)
 
 
 def _counterpart(job: Job, converted: ModelFolder) -> Path:
@@ -152,12 +151,6 @@ def _compare(job: Job, path: Path) -> Report:
     advance(f"graph {job.name}")
     with open_workspace(job.config) as workspace:
         return compare_graphs(workspace, job.path, path, job.feeds or None)
-
-
-def _unless_failed(result: FolderReport) -> FolderReport:
-    if result.verdict == "failed":
-        raise VerificationError(result)
-    return result
 
 
 def _check_out(out: Path, source: Path, force: bool) -> None:
@@ -175,12 +168,3 @@ def _convert(job: Job, staging: Path, plans: Plans) -> Converted:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open_workspace(job.config) as workspace:
         return convert_graph(workspace, job.path, job.feeds or None, path, plans.saved(job.name))
-
-
-def _checked_targets(staging: Path, out: Path, folder: ModelFolder, files_read: Sequence[Path]) -> list[Path]:
-    targets = [out / path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
-    for target in targets:
-        if target.parent.resolve().is_relative_to(folder.path.resolve()):
-            raise InputError(f"{target} is in the source folder, which is never changed. Choose another output.")
-    check_targets(targets, files_read, force=True)
-    return targets

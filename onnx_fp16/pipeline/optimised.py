@@ -1,4 +1,4 @@
-"""The second stage: the fp32 graph is optimised, and its values are measured."""
+"""The fp32 graph is optimised, and its values are measured."""
 
 from __future__ import annotations
 
@@ -22,6 +22,9 @@ from onnx_fp16.tuning.ranges import Range, measure_ranges
 from onnx_fp16.tuning.streams import StreamScales, find_stream_scales, rescale_streams
 from onnx_fp16.verification.judge import Judge
 
+STREAM_SCALING = "rescale_streams"
+"""The name of that rewrite, beside those of the passes and the fusions."""
+
 
 @dataclass(frozen=True)
 class Optimised:
@@ -42,7 +45,7 @@ class Optimised:
 
 
 def optimise(workspace: Workspace, source: Source, judge: Judge | None, without: Collection[str] = ()) -> Optimised:
-    """`without` names the kinds of fusion to leave out. Without a judge, no model is run."""
+    """`without` names the rewrites to leave out. Without a judge, no model is run."""
     graph = rewritten(workspace, source, without)
     config = workspace.config
     if not config.fp16:
@@ -56,7 +59,8 @@ def optimise(workspace: Workspace, source: Source, judge: Judge | None, without:
     may_rescale = config.converter == "native"
     with workspace.stage("ranges"):
         ranges = measure_ranges(judge, graph.planner.flow)
-        if may_rescale and (streams := find_stream_scales(graph.planner, ranges)).bits:
+        may_scale_streams = may_rescale and STREAM_SCALING not in without
+        if may_scale_streams and (streams := find_stream_scales(graph.planner, ranges, workspace.scratch)).bits:
             graph = with_streams_scaled(workspace, graph, streams)
             ranges = measure_ranges(judge, graph.planner.flow)
         return replace(graph, ranges=ranges, findings=findings_from_ranges(graph.planner, ranges, may_rescale))
@@ -95,7 +99,7 @@ def with_streams_scaled(workspace: Workspace, graph: Optimised, streams: StreamS
     return replace(
         graph,
         planner=Planner(rescale_streams(old, streams, workspace.scratch), old.config, old.selection, workspace.target),
-        changes_by_pass=graph.changes_by_pass | {rescale_streams.__name__: len(streams.bits)},
+        changes_by_pass=graph.changes_by_pass | {STREAM_SCALING: len(streams.bits)},
         notes=[*graph.notes, *streams.notes],
         streams=streams,
     )

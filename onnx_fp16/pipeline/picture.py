@@ -18,8 +18,7 @@ from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.pipeline.workspace import open_workspace
 from onnx_fp16.progress import advance
 from onnx_fp16.report import Picture
-from onnx_fp16.runtime.providers import choose_backend
-from onnx_fp16.simulation.runner import Runner
+from onnx_fp16.runtime.backends import choose_backend
 from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.reader import load
 from onnx_fp16.verification.compare.psnr import psnr
@@ -38,21 +37,22 @@ def compare_pictures(
     pipeline, prompt = Pipeline(folder, config.trust_remote_code), prompts_from(given)[0]
     expected = pipeline.draw(prompt, _UNSEEN_SEED, {})
     with open_workspace(config) as workspace, ExitStack() as runners:
-        target, scratch = workspace.target, workspace.scratch
-        executor = choose_backend(config.provider, target, config.op_libraries).for_candidates
+        backend = choose_backend(config, workspace.target, workspace.scratch)
         try:
             runs = {}
             for name, path in graphs.items():
-                runner = Runner(canonicalise(load(path, scratch)).model, executor, target, scratch)
+                runner = backend.open(canonicalise(load(path, workspace.scratch)).model)
                 runs[PurePosixPath(name).parent.name] = runners.enter_context(runner).run
             actual = pipeline.draw_with(prompt, _UNSEEN_SEED, runs)
         except RunError as error:
             raise InputError(f"The converted graphs of {folder.name} do not draw a picture: {error}.") from None
+    found, least = psnr(actual, expected), _LEAST_PSNR[config.half_type]
     return Picture(
         prompt=prompt,
         steps=STEPS,
-        psnr=psnr(actual, expected),
-        least_psnr=_LEAST_PSNR[config.half_type],
+        psnr=found,
+        least_psnr=least,
+        passed=found >= least,
         fp32_png=_png(expected),
         fp16_png=_png(actual),
     )

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Collection
 
+from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, suggestion, warn
 from onnx_fp16.graph import walk
-from onnx_fp16.graph.flow import Step
-from onnx_fp16.pipeline.candidate import Candidate, written
+from onnx_fp16.pipeline.candidate import Candidate
 from onnx_fp16.pipeline.optimised import Optimised, rewritten, with_streams_scaled
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
-from onnx_fp16.plans.file import GraphPlan, KeptEntry, RescaledEntry, StreamEntry
+from onnx_fp16.plans.file import DECIDING_SETTINGS, GraphPlan, KeptEntry, RescaledEntry, StreamEntry
 from onnx_fp16.plans.fingerprint import fingerprint, first_difference
 from onnx_fp16.precision.plan import Findings, Keep, Rescale
-from onnx_fp16.precision.planner import Planner
+from onnx_fp16.precision.planner import BLOCKED, OFF, Planner
 from onnx_fp16.tuning.overflow import linear_positions
 from onnx_fp16.tuning.streams import StreamScales
 
 
-def record(source: Source, candidate: Candidate) -> GraphPlan:
+def record(source: Source, candidate: Candidate, config: OptimizationConfig) -> GraphPlan:
     plan, streams = candidate.plan, candidate.graph.streams
     kept, rescaled = [], []
     for step in candidate.graph.planner.steps:
@@ -56,22 +56,26 @@ def record(source: Source, candidate: Candidate) -> GraphPlan:
         ],
         large_values=sorted(streams.large),
         fingerprint=fingerprint(source.canonical.model),
+        decided_for={name: getattr(config, name) for name in DECIDING_SETTINGS},
+        nodes=[step.key for step in candidate.graph.planner.steps],
     )
 
 
-def replay(workspace: Workspace, source: Source, saved: GraphPlan, like: Path) -> Candidate:
+def replay(workspace: Workspace, source: Source, saved: GraphPlan) -> Candidate:
     if difference := first_difference(saved.fingerprint, fingerprint(source.canonical.model)):
         raise InputError(f"The plan was made for another graph: {difference}.")
     graph = _graph(workspace, source, saved)
+    planner = graph.planner
     with workspace.stage("plan"):
-        decided = _decisions(graph.planner, saved)
-        plan = graph.planner.replay(decided.kept, decided.rescaled)
-    if added := [step for step in graph.planner.steps if step.key in plan.kept.keys() - decided.kept.keys()]:
+        decided = _decisions(planner, saved, source.canonical.types)
+        plan = planner.replay(_undecided(planner, saved) | dict(decided.kept), decided.rescaled)
+    unplanned = plan.kept.keys() - decided.kept.keys() - planner.by_settings.keys()
+    if added := [step for step in planner.steps if step.key in unplanned]:
         warn(
             f"The plan no longer fits the weights, so {len(added)} more nodes stay in fp32. For "
             f"{walk.label(added[0].node)!r}, {plan.kept[added[0].key].reason}. Save a new plan."
         )
-    return written(workspace, graph, decided, plan, like)
+    return Candidate(graph, decided, plan)
 
 
 def _graph(workspace: Workspace, source: Source, saved: GraphPlan) -> Optimised:
@@ -90,11 +94,34 @@ def _graph(workspace: Workspace, source: Source, saved: GraphPlan) -> Optimised:
     return with_streams_scaled(workspace, graph, scales)
 
 
-def _decisions(planner: Planner, saved: GraphPlan) -> Findings:
-    steps = _steps_named(planner, [*saved.kept_fp32, *saved.rescaled])
-    kept = {entry.output: Keep(entry.rule, entry.reason, entry.weights == "fp32") for entry in saved.kept_fp32}
-    rescaled = {}
-    for entry in saved.rescaled:
+def _decisions(planner: Planner, saved: GraphPlan, in_source: Collection[str]) -> Findings:
+    """`in_source` names the values of the source graph."""
+    steps, named = (
+        {step.key: step for step in planner.steps},
+        [e.output for e in saved.kept_fp32] + [e.output for e in saved.rescaled],
+    )
+    if twice := [name for name, count in Counter(named).items() if count > 1]:
+        raise InputError(f"The plan has two decisions for {twice[0]!r}.")
+    gone = [name for name in named if name not in steps]
+    for name in gone:
+        if name not in (in_source if saved.nodes is None else saved.nodes):
+            hint = suggestion(name, list(steps))
+            raise InputError(f"The plan names {name!r}, but no float node of the optimised graph returns that.{hint}")
+    if gone:
+        warn(
+            f"The plan no longer fits the weights: {len(gone)} of its nodes, such as {gone[0]!r}, are now optimised "
+            "away. Save a new plan."
+        )
+
+    kept, rescaled = {}, {}
+    for keep in (entry for entry in saved.kept_fp32 if entry.output in steps):
+        if keep.rule in (BLOCKED, OFF.rule) and keep.output not in planner.by_settings:
+            raise InputError(
+                f"The plan keeps {keep.output!r} in fp32 because {keep.reason}, which its settings no longer say. "
+                "Save a new plan."
+            )
+        kept[keep.output] = Keep(keep.rule, keep.reason, keep.weights == "fp32")
+    for entry in (entry for entry in saved.rescaled if entry.output in steps):
         positions = linear_positions(planner.facts, steps[entry.output])
         if positions is None:
             raise InputError(f"The plan rescales {entry.output!r}, which is not a product with a stored weight.")
@@ -102,14 +129,9 @@ def _decisions(planner: Planner, saved: GraphPlan) -> Findings:
     return Findings(kept, rescaled)
 
 
-def _steps_named(planner: Planner, entries: Sequence[KeptEntry | RescaledEntry]) -> dict[str, Step]:
-    known = {step.key: step for step in planner.steps}
-    named: dict[str, Step] = {}
-    for name in (entry.output for entry in entries):
-        if name not in known:
-            hint = suggestion(name, list(known))
-            raise InputError(f"The plan names {name!r}, but no float node of the optimised graph returns that.{hint}")
-        if name in named:
-            raise InputError(f"The plan has two decisions for {name!r}.")
-        named[name] = known[name]
-    return named
+def _undecided(planner: Planner, saved: GraphPlan) -> dict[str, Keep]:
+    """Nothing is known of a node that had been optimised away when the plan was made, so it stays in fp32."""
+    if saved.nodes is None:
+        return {}
+    unknown = {step.key for step in planner.steps}.difference(saved.nodes, (entry.output for entry in saved.rescaled))
+    return dict.fromkeys(unknown, Keep("not in the plan", "the graph had no such node when the plan was made", True))

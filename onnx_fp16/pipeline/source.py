@@ -18,8 +18,8 @@ from onnx_fp16.graph.types import infer_types
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.precision.widen import widen
+from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.custom_operators import declare_outputs
-from onnx_fp16.runtime.providers import choose_backend
 from onnx_fp16.samples.given import SampleSource, named_paths, read_samples
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.storage.reader import Loaded, load
@@ -40,11 +40,6 @@ class Source:
     half_io: tuple[str, ...] = ()
     """The inputs and outputs that had the half type before the model was widened."""
     notes: tuple[str, ...] = ()
-
-    @property
-    def files(self) -> list[Path]:
-        """The user's files, which no output may replace."""
-        return [*self.loaded.files, *self.sample_files]
 
 
 def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> Source:
@@ -118,11 +113,9 @@ def is_torch_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def make_judge(workspace: Workspace, source: Source, with_probes: bool) -> Judge:
+def make_judge(workspace: Workspace, source: Source, backend: Backend, with_probes: bool) -> Judge:
     """Run the source on its samples, so that candidates can be held against it."""
-    config, target, scratch = workspace.config, workspace.target, workspace.scratch
     with workspace.stage("reference"):
-        backend = choose_backend(config.provider, target, config.op_libraries)
         reference = Flow(source.canonical.model)
-        evidence = gather(reference, source.samples, config, backend, target, scratch, with_probes)
-        return Judge(reference, evidence, config, backend, target, scratch)
+        evidence = gather(reference, source.samples, workspace.config, backend, with_probes)
+        return Judge(reference, evidence, workspace.config, backend)

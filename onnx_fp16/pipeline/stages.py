@@ -1,38 +1,43 @@
-"""The stages of converting one graph, and of verifying one that is already converted."""
+"""The stages of converting one graph, and of verifying one that is already converted.
+
+prepare → evidence → search → write → check → report
+                       ↑_______________|   a bounded number of times
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import GpuError, InputError, warn
+from onnx_fp16.errors import InputError
 from onnx_fp16.graph.selection import Selection
 from onnx_fp16.pipeline import reporting
-from onnx_fp16.pipeline.candidate import Candidate, convert, discard_all, verify
-from onnx_fp16.pipeline.deployment import check_deployment
+from onnx_fp16.pipeline.candidate import Candidate, apply
+from onnx_fp16.pipeline.check import Verdict, check
 from onnx_fp16.pipeline.diagnosis import diagnose
-from onnx_fp16.pipeline.improve import improve
-from onnx_fp16.pipeline.optimised import optimise
 from onnx_fp16.pipeline.replay import record, replay
-from onnx_fp16.pipeline.source import Source, as_it_is, export, make_judge, prepared, widened
+from onnx_fp16.pipeline.search import Search
+from onnx_fp16.pipeline.source import as_it_is, export, make_judge, prepared, widened
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.plans.file import GraphPlan
 from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.report import Report
+from onnx_fp16.runtime.backends import Backend, on_best_backend
 from onnx_fp16.samples.given import SampleSource
 from onnx_fp16.storage.reader import Loaded, ModelSource, load
-from onnx_fp16.storage.staging import move_model
 from onnx_fp16.storage.tensors import is_text
 from onnx_fp16.storage.writer import write
-from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.verification.judge import Judge
-from onnx_fp16.verification.verdict import verify_file
 
-_Result = TypeVar("_Result")
+_MOST_RETURNS = 2
+"""How often a check sends the search back to work: once for what the rules missed, and once for what it cannot see."""
 
 
 class Converted(NamedTuple):
@@ -42,58 +47,63 @@ class Converted(NamedTuple):
 
 
 def convert_graph(
-    workspace: Workspace,
-    model: Any,
-    samples: SampleSource | None,
-    path: Path,
-    saved: GraphPlan | None = None,
-    check_source: Callable[[Source], None] | None = None,
+    workspace: Workspace, model: Any, samples: SampleSource | None, path: Path, saved: GraphPlan | None = None
 ) -> Converted:
     """Write the best candidate to `path`, whatever its verdict. The caller decides whether to publish it.
 
-    With a `saved` plan, that is the only candidate. `check_source` may stop the conversion, as soon as it is known
-    which files the model consists of.
+    With a `saved` plan, that is the only candidate.
     """
-    if workspace.config.verify and not is_text(str(path.resolve())):
+    config = workspace.config
+    if not is_text(str(path.resolve())):
         raise InputError("The output's path has bytes that are not UTF-8, so the file cannot be read back. Rename it.")
     source = export(workspace, model, samples)
-    if check_source:
-        check_source(source)
+    planned = replay(workspace, source, saved) if saved else None
 
-    def attempt(workspace: Workspace) -> Converted:
-        discard_all(path)
-        judge, candidate = _best_candidate(workspace, source, saved, path)
-        diagnosis = diagnose(workspace, judge, candidate.verdict, candidate.graph.planner, candidate.graph.ranges)
-        deployment = check_deployment(workspace, source, judge, candidate.verdict)
-        report = reporting.of_conversion(workspace, source, candidate, diagnosis, deployment)
-        move_model(candidate.path, path)
-        return Converted(report, record(source, candidate) if workspace.config.save_plan else None)
+    def convert(backend: Backend | None) -> Converted:
+        judge = make_judge(workspace, source, backend, with_probes=config.fp16) if backend else None
+        search = Search(workspace, source, judge)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            returns = 0 if planned else _MOST_RETURNS
+            candidate, verdict = _search_and_check(
+                workspace, judge, search, planned or search.first(), returns, Path(folder, path.name)
+            )
+            diagnosis = diagnose(workspace, judge, verdict, candidate.graph.planner, candidate.graph.ranges)
+            report = reporting.of_conversion(workspace, source, candidate, verdict, diagnosis)
+            for file in verdict.file.files:
+                file.replace(path.with_name(file.name))
+        report = replace(report, repair_runs=search.runs, notes=[*search.notes(candidate), *report.notes])
+        return Converted(report, record(source, candidate, config) if config.save_plan else None)
 
-    return _run(workspace, [source.loaded], attempt)
+    with _unchanged(source.loaded):
+        return on_best_backend(config, workspace.target, workspace.scratch, convert) if config.verify else convert(None)
 
 
-def _best_candidate(
-    workspace: Workspace, source: Source, saved: GraphPlan | None, like: Path
-) -> tuple[Judge | None, Candidate]:
-    config = workspace.config
-    planned = replay(workspace, source, saved, like) if saved else None
-    judge = make_judge(workspace, source, with_probes=config.fp16) if config.verify else None
-    if planned:
-        return judge, verify(workspace, planned, judge)
+def _search_and_check(
+    workspace: Workspace, judge: Judge | None, search: Search, candidate: Candidate, returns: int, like: Path
+) -> tuple[Candidate, Verdict]:
+    """Each candidate's file gets the name of `like`, in a folder of its own beside that."""
+    verdict = _write_and_check(workspace, judge, candidate, like)
+    for _ in range(returns):
+        better = verdict.comparison and search.improve(candidate, verdict.comparison)
+        if not better:
+            break
+        if verdict.failures and verdict.file.path:
+            shutil.rmtree(verdict.file.path.parent)  # Before the next is written, so that only one takes disk space.
+        latest = _write_and_check(workspace, judge, better, like)
+        if latest.failures and not verdict.failures:
+            break
+        candidate, verdict = better, latest
+    return candidate, verdict
 
-    first_judge = judge
-    if judge and workspace.target.searches_in_simulation and judge.backend.method != "simulated":
-        first_judge = judge.in_simulation()
-    deadline = Deadline(config.time_limit)
-    graph = optimise(workspace, source, first_judge)
-    candidate = convert(workspace, graph, graph.findings, like)
-    candidate = verify(workspace, candidate, first_judge, will_be_repaired=config.repair and config.fp16)
-    candidate = improve(workspace, source, first_judge, candidate, like, deadline)
-    if first_judge is not judge:
-        candidate = verify(workspace, candidate, judge)
-        if candidate.fails:
-            candidate = improve(workspace, source, judge, candidate, like, deadline)
-    return judge, candidate
+
+def _write_and_check(workspace: Workspace, judge: Judge | None, candidate: Candidate, like: Path) -> Verdict:
+    with workspace.stage("convert"):
+        model = apply(workspace, candidate.graph.planner.flow.model, candidate.plan)
+    with workspace.stage("write"):
+        path = Path(tempfile.mkdtemp(dir=like.parent), like.name)
+        write(model, path, workspace.config.external_data)
+    with workspace.stage("verify" if judge else "report"):
+        return check(load(path, workspace.scratch), workspace.config, workspace.target.half, judge)
 
 
 def compare_graphs(
@@ -119,29 +129,25 @@ def compare_graphs(
             write(converted.model, path)
             converted = replace(converted, path=path)
 
-    def attempt(workspace: Workspace) -> Report:
-        judge = make_judge(workspace, source, with_probes=False)
+    def compare(backend: Backend) -> Report:
+        judge = make_judge(workspace, source, backend, with_probes=False)
         with workspace.stage("verify"):
-            verdict = verify_file(judge, converted)
+            verdict = check(converted, replace(workspace.config, weights_precision=None), workspace.target.half, judge)
         planner = None
         if workspace.config.trace:  # It knows which values are masks.
             planner = Planner(source.canonical.model, OptimizationConfig(), Selection(), workspace.target)
-        diagnosis = diagnose(workspace, judge, verdict, planner)
-        deployment = check_deployment(workspace, source, judge, verdict)
-        return reporting.of_comparison(workspace, source, judge.reference, converted, verdict, diagnosis, deployment)
+        return reporting.of_comparison(
+            workspace, source, judge.reference, verdict, diagnose(workspace, judge, verdict, planner)
+        )
 
-    return _run(workspace, [loaded, converted], attempt)
+    with _unchanged(loaded, converted):
+        return on_best_backend(workspace.config, workspace.target, workspace.scratch, compare)
 
 
-def _run(workspace: Workspace, files: Sequence[Loaded], attempt: Callable[[Workspace], _Result]) -> _Result:
-    """If a GPU that the user did not insist on proves unable, start again without it."""
+@contextmanager
+def _unchanged(*models: Loaded) -> Iterator[None]:
     try:
-        return attempt(workspace)
-    except GpuError as error:
-        if workspace.config.provider != "auto":
-            raise
-        warn(f"The GPU was not used, so {workspace.target.half.label} is simulated. {error.cause}.")
-        return attempt(replace(workspace, config=replace(workspace.config, provider="simulated")))
+        yield
     finally:
-        for file in files:  # A change is also the real cause of whatever else went wrong.
-            file.check_unchanged()
+        for model in models:  # A change is also the real cause of whatever else went wrong.
+            model.check_unchanged()

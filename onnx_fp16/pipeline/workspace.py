@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from onnx_fp16.config import OptimizationConfig, settled
+from onnx_fp16 import files
+from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, OutOfMemory, collect_warnings
 from onnx_fp16.progress import Stopwatch
+from onnx_fp16.runtime.backends import allowed_backends
 from onnx_fp16.runtime.executor import release_worker
 from onnx_fp16.storage.scratch import Scratch, scratch_space
 from onnx_fp16.targets import HalfType, Target, target_for
@@ -27,7 +30,7 @@ class Workspace:
         """For a model that is converted already, whose own half type overrules the setting."""
         if half is None or half is self.target.half:
             return self
-        config = settled(replace(self.config, half_type=half.name, output_dtype=None))
+        config = replace(self.config, half_type=half.name, output_dtype=None)
         return replace(self, config=config, target=target_for(config.target, half.name))
 
 
@@ -36,7 +39,7 @@ def open_workspace(config: OptimizationConfig) -> Iterator[Workspace]:
     try:
         with scratch_space() as scratch, collect_warnings() as warnings:
             try:
-                yield Workspace(settled(config), target_for(config.target, config.half_type), scratch, warnings)
+                yield Workspace(config, target_for(config.target, config.half_type), scratch, warnings)
             finally:
                 release_worker()
     except OSError as error:  # A full disk, as a rule, which any stage can run into.
@@ -44,6 +47,12 @@ def open_workspace(config: OptimizationConfig) -> Iterator[Workspace]:
         raise InputError(f"{error.strerror or error}{place}.") from None
     except MemoryError:
         raise OutOfMemory("There is too little memory to go on.") from None
+
+
+def check_settings(config: OptimizationConfig) -> None:
+    """Before any slow work, refuse a provider that does not fit the target, and note the files that are named."""
+    allowed_backends(config.provider, target_for(config.target, config.half_type))
+    files.note_read(*(Path(library).expanduser() for library in config.op_libraries))
 
 
 def checked_config(config: object) -> OptimizationConfig:

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from onnx_fp16.config import OptimizationConfig, as_data, unique_keys
+from onnx_fp16 import files
+from onnx_fp16.config import OptimizationConfig, as_data, is_given, unique_keys
 from onnx_fp16.errors import InputError
 
 PLAN_VERSION = 1
@@ -23,6 +24,9 @@ SHAPING_SETTINGS = (
     *("op_block_list", "node_block_list", "op_allow_list", "node_allow_list"),
 )
 """The settings that decide what is written. The others decide how it is checked."""
+
+DECIDING_SETTINGS = ("target", "half_type", "opset", "converter")
+"""Those of them on which every decision rests, so that they cannot be edited."""
 
 _Shift = Annotated[int, Meta(ge=-100, le=100)]
 
@@ -60,6 +64,10 @@ class GraphPlan(Struct, forbid_unknown_fields=True, kw_only=True):
     large_values: list[str]
     """Those from which the extent of each stream follows."""
     fingerprint: list[str]
+    decided_for: dict[str, Any] = msgspec.field(default_factory=dict)
+    """The values that the `DECIDING_SETTINGS` had. A plan of release 0.2.0 has none."""
+    nodes: list[str] | None = None
+    """The first output of each node that was decided on. That depends on the weights, since equal ones are merged."""
 
 
 class PlanFile(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -74,6 +82,7 @@ class PlanFile(Struct, forbid_unknown_fields=True, kw_only=True):
 
     @classmethod
     def read(cls, path: str) -> PlanFile:
+        files.note_read(path)
         try:
             data = json.loads(Path(path).read_bytes(), object_pairs_hook=unique_keys)
             version = data.get("plan_version") if isinstance(data, dict) else None
@@ -84,7 +93,11 @@ class PlanFile(Struct, forbid_unknown_fields=True, kw_only=True):
             plan = msgspec.convert(data, cls)
             if unknown := sorted(plan.settings.keys() - set(SHAPING_SETTINGS)):
                 raise InputError(f"{unknown[0]!r} is not among the settings of a plan.")
-            OptimizationConfig(**plan.settings)
+            settings = OptimizationConfig(**plan.settings)
+            for graph in plan.graphs.values():
+                for name in graph.decided_for.keys() & DECIDING_SETTINGS:
+                    if (now := getattr(settings, name)) != (then := graph.decided_for[name]):
+                        raise InputError(f"its {name} is {now!r}, but its decisions are for {then!r}. Save a new plan")
         except OSError as error:
             raise InputError(f"The plan {path} cannot be read: {error.strerror}.") from None
         except (InputError, ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -95,11 +108,11 @@ class PlanFile(Struct, forbid_unknown_fields=True, kw_only=True):
         return json.dumps(msgspec.to_builtins(self), indent=2) + "\n"
 
     def applied_to(self, config: OptimizationConfig) -> OptimizationConfig:
-        """The config with the plan's settings. One that the user changed to something else is an error."""
-        default, planned = OptimizationConfig(), OptimizationConfig(**self.settings)
-        for name in self.settings:
+        """The config with the plan's settings. One for which the user gave another value is an error."""
+        planned = OptimizationConfig(**self.settings)
+        for name in (*self.settings, *DECIDING_SETTINGS):
             given, wanted = getattr(config, name), getattr(planned, name)
-            if given not in (wanted, getattr(default, name)):
+            if given != wanted and is_given(config, name):
                 raise InputError(f"{name} is {given!r}, but the plan {config.plan} was made with {wanted!r}.")
         return replace(config, **self.settings)
 

@@ -11,7 +11,7 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.graph import types, validate, walk
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.graph.interface import feedable_inputs
+from onnx_fp16.graph.io import feedable_inputs
 from onnx_fp16.graph.operators import CONTROL, SIZES, ops
 from onnx_fp16.graph.stored import constant_tensor
 from onnx_fp16.precision import census

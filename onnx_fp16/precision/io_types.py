@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_fp16.config import OptimizationConfig, matches
 from onnx_fp16.errors import suggestion, warn
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.graph.interface import cache_pairs
+from onnx_fp16.graph.io import cache_pairs
 from onnx_fp16.graph.types import FLOAT
 
 
@@ -25,7 +25,7 @@ def half_io(flow: Flow, config: OptimizationConfig) -> frozenset[str]:
     if half_outputs:
         chosen |= floats - flow.inputs  # An input that is returned as it is has one name, and so one type.
     # What one step returns is fed to the next, so the two ends of a cache must agree.
-    for pair in cache_pairs(floats & flow.inputs, floats & flow.outputs).items():
+    for pair in filter(floats.issuperset, cache_pairs(flow).items()):
         if half_inputs or named.intersection(pair):
             chosen.update(pair)
         else:

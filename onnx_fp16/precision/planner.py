@@ -25,6 +25,8 @@ from onnx_fp16.precision.weights import half_tensors, is_strict, splittable
 from onnx_fp16.targets import Target
 
 OFF = Keep("fp16 is off", "fp16 is off")
+BLOCKED = "blocked"
+"""The rule of a step that is on a block list."""
 
 _ON_ONE_SCALE = COMPARISONS | ops("Add Sub Div Mod Min Max Clip")
 
@@ -56,12 +58,17 @@ class Planner:
     def static(self) -> dict[str, Keep]:
         """The steps that stay in fp32 whatever is measured."""
         if not self.config.fp16:
-            return {step.key: OFF for step in self.steps}
-        kept = dict(self._by_rule)
-        for step in self.steps:
-            if entry := self.selection.blocked.get(walk.key(step.node)):
-                kept[step.key] = Keep("blocked", entry, exact=True)
+            return self.by_settings
+        kept = self._by_rule | self.by_settings
         return kept | self._unless_allowed(mixed.islands(self.facts, kept))
+
+    @cached_property
+    def by_settings(self) -> dict[str, Keep]:
+        """The steps that stay in fp32 because the user says so."""
+        if not self.config.fp16:
+            return {step.key: OFF for step in self.steps}
+        entries = {step.key: self.selection.blocked.get(walk.key(step.node)) for step in self.steps}
+        return {key: Keep(BLOCKED, entry, exact=True) for key, entry in entries.items() if entry}
 
     def plan(self, findings: Findings | None = None, join: bool = True) -> Plan:
         """Without `join`, cheap steps between fp32 ones stay in the half type, so that their error can be measured."""
@@ -78,13 +85,13 @@ class Planner:
         return self._with_storage(kept, rescaled)
 
     def replay(self, kept: Mapping[str, Keep], rescaled: Mapping[str, Rescale]) -> Plan:
-        """The plan with exactly these decisions, but for those that would turn a weight into infinity."""
+        """The plan with these decisions, unless the settings say otherwise or a weight would turn into infinity."""
         needed = self._unless_allowed(self._reached_by_large_constants()) if self.config.fp16 else {}
         for step in self.steps:
             if step.key in rescaled and (name := self._overflowing_operand(step, rescaled[step.key])):
                 reason = f"{name!r} is too large for the scale in the plan; {self.facts.half.overflow_text}"
                 needed[step.key] = Keep("weight too large", reason, exact=True)
-        decided = {**needed, **kept}
+        decided = needed | self._unless_allowed(kept) | self.by_settings
         return self._with_storage(decided, {key: each for key, each in rescaled.items() if key not in decided})
 
     def _overflowing_operand(self, step: Step, rescale: Rescale) -> str | None:

@@ -188,13 +188,10 @@ class Picture:
     steps: int
     psnr: float
     least_psnr: float
+    passed: bool
     fp32_png: str = field(repr=False)
     """In base64, as is `fp16_png`. They are in the HTML report alone."""
     fp16_png: str = field(repr=False)
-
-    @property
-    def passed(self) -> bool:
-        return self.psnr >= self.least_psnr
 
     @property
     def finding(self) -> str:
@@ -203,8 +200,7 @@ class Picture:
         return f"After {self.steps} steps the picture {found}, and {self.least_psnr:g} dB are needed.{advice}"
 
     def to_dict(self) -> dict[str, Any]:
-        figures = {name: value for name, value in asdict(self).items() if not name.endswith("_png")}
-        return strict(figures | {"passed": self.passed})
+        return strict({name: value for name, value in asdict(self).items() if not name.endswith("_png")})
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from onnx_fp16.report.data import HALF_LABELS, dump, strict
-from onnx_fp16.report.text import figure_text, printable, share_text, size_text
+from onnx_fp16.report.tables import labelled
+from onnx_fp16.report.text import figure_text, share_text, size_text
 
 SCHEMA_VERSION = 1
 
-_LISTED, _LABEL = 8, 17
+_LISTED = 8
 _LIMITS = {"fp16": {"largest": "65504", "smallest": "6.1e-05"}, "bf16": {"largest": "3.4e+38", "smallest": "1.2e-38"}}
 _PROBLEMS = {
     "too_large": "reaches {peak}; {half} ends at {largest}",
@@ -75,12 +76,7 @@ class Inspection:
         return dump(self.to_dict())
 
     def to_text(self) -> str:
-        lines = (
-            f"{label if not at else '':<{_LABEL}}{text}"
-            for label, texts in _rows(self)
-            for at, text in enumerate(texts or ["none"])
-        )
-        return "\n".join(map(printable, lines))
+        return labelled((label, texts or ["none"]) for label, texts in _rows(self))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnx_fp16.report.text import printable
+from onnx_fp16.report.tables import labelled, printable, table
 
 _HEADER = ("model", "median", "10 % to 90 %", "rows/s", "speed-up", "runs")
 _CPU_NOTE = (
@@ -35,7 +35,6 @@ class Latency:
 
 @dataclass(frozen=True)
 class Benchmark:
-    provider: str
     runtime: str
     samples: str
     latencies: list[Latency]
@@ -46,17 +45,15 @@ def latency_summary(benchmark: Benchmark) -> str:
     """Speed-ups are against the first model."""
     first = benchmark.latencies[0]
     rows = [_HEADER, *(_cells(latency, first) for latency in benchmark.latencies)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"Runtime  {benchmark.runtime}", f"Samples  {benchmark.samples}", ""]
-    for name, *figures in rows:
-        lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
-    return "\n".join(map(printable, [*lines, "", *_remarks(benchmark), *benchmark.notes]))
+    setting = labelled([("Runtime", [benchmark.runtime]), ("Samples", [benchmark.samples])])
+    remarks = map(printable, [*_remarks(benchmark), *benchmark.notes])
+    return "\n".join([setting, "", table(rows, of_figures=True), "", *remarks])
 
 
 def _cells(latency: Latency, first: Latency) -> tuple[str, ...]:
     low, median, high = (_figure(seconds * 1e3) for seconds in (latency.low, latency.median, latency.high))
     return (
-        printable(latency.model),
+        latency.model,
         f"{median} ms",
         f"{low} to {high} ms",
         _figure(latency.rows_per_second),
@@ -74,7 +71,7 @@ def _remarks(benchmark: Benchmark) -> Iterator[str]:
     for other in others:
         if other.low <= first.high and first.low <= other.high:
             yield f"The spreads of {first.model} and {other.model} overlap, so their difference may be noise."
-    if benchmark.provider == "cpu":
+    if first.cpu_nodes is None:
         yield _CPU_NOTE
         return
     for latency in benchmark.latencies:

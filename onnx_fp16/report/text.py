@@ -8,27 +8,18 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from onnx_fp16.report.data import AIM, Engine, Excuse, FolderReport, KeptNode, Report, Stepwise
+from rich.filesize import decimal as size_text
 
-_OUTPUTS, _GROUPS, _LABEL = 4, 6, 13
+from onnx_fp16.report.data import AIM, Engine, Excuse, FolderReport, KeptNode, Report, Stepwise
+from onnx_fp16.report.tables import labelled, printable
+
+_OUTPUTS, _GROUPS = 4, 6
 _A_LITTLE = 0.01  # A smaller share of excused values is only in the full report.
 _METHODS = {
     "simulated": "in simulated {half} on the CPU",
     "cuda": "on the CUDA provider",
     "webgpu": "on the WebGPU provider",
 }
-
-
-def printable(text: str) -> str:
-    """Names come from a model's author, and must not reach a terminal as escape codes or new lines."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
-def size_text(count: int) -> str:
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= factor:
-            return f"{count / factor:.1f} {unit}"
-    return f"{count} B"
 
 
 def share_text(share: float) -> str:
@@ -96,9 +87,7 @@ def summary(report: Report | FolderReport) -> str:
         picture = [f"{report.verdict.upper()} as a pipeline. {report.picture.finding}"] if report.picture else []
         return "\n\n".join([*picture, *(f"{printable(name)}\n{summary(each)}" for name, each in report.graphs.items())])
     lines = [headline(report), *report.failures, f"Next: {next_step(report)}", ""]
-    for label, texts in _rows(report):
-        lines += [f"{label if not at else '':<{_LABEL}}{text}" for at, text in enumerate(texts)]
-    return "\n".join(map(printable, lines))
+    return "\n".join([*map(printable, lines), labelled(_rows(report))])
 
 
 def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:

@@ -11,9 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from onnx import ModelProto
 
+from onnx_fp16.errors import InputError, RunError
+from onnx_fp16.report import Engine
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.storage.scratch import Scratch
+from onnx_fp16.storage.writer import write
 
 _BUILDER = Path(__file__).with_name("engine_builder.py")
 _BUILD_SECONDS = 3600
@@ -32,7 +36,7 @@ class Profile:
     """For small integer inputs, which the model may use as sizes."""
 
 
-def profiles_of(feeds: Iterable[Feed]) -> list[Profile]:
+def _profiles_of(feeds: Iterable[Feed]) -> list[Profile]:
     """One that spans all the feeds, and then one of the first feed alone.
 
     The second is for axes that depend on each other, whose least sizes taken one by one may not fit together.
@@ -65,7 +69,25 @@ def builder_version() -> str | None:
     return importlib.metadata.version(names["tensorrt_rtx_bindings"][0])
 
 
-def build(model: Path, profiles: Sequence[Profile], scratch: Scratch) -> Profile | str:
+def build(file: Path, source: ModelProto, feeds: Iterable[Feed], scratch: Scratch) -> Engine:
+    """Build an engine if the builder is installed. Raises `RunError` if only the fp32 `source` would give one."""
+    profiles, version = _profiles_of(feeds), builder_version()
+    built = _first_that_builds(file, profiles, scratch) if version else profiles[0]
+    if isinstance(built, str):
+        write(source, in_fp32 := scratch.folder / "source.onnx")
+        if isinstance(cause := _first_that_builds(in_fp32, profiles, scratch), str):
+            raise InputError(f"TensorRT cannot take the model, even in fp32: {cause}.")
+        raise RunError(built)
+    varying = [
+        value.name
+        for value in source.graph.input
+        if any(axis.dim_value <= 0 for axis in value.type.tensor_type.shape.dim)
+    ]
+    shapes = {name: built.shapes[name] for name in varying if name in built.shapes}
+    return Engine(version and f"TensorRT for RTX {version}", shapes)
+
+
+def _first_that_builds(model: Path, profiles: Sequence[Profile], scratch: Scratch) -> Profile | str:
     """The first profile with which an engine is built, or else why none is."""
     request, result = scratch.folder / "profiles.json", scratch.folder / "engine.json"
     by_input = [

@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
 from onnx_fp16.progress import advance
 from onnx_fp16.report.latency import Latency
-from onnx_fp16.runtime.executor import Executor, Phase
+from onnx_fp16.runtime.backends import Backend
+from onnx_fp16.runtime.executor import Phase
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.runtime.portable import as_written
 from onnx_fp16.storage.reader import Loaded
-from onnx_fp16.storage.scratch import Scratch
 
 # For each feed, at least. The seconds are shared among the feeds.
 WARM_UP_RUNS, WARM_UP_SECONDS = 3, 0.5
 TIMED_RUNS, TIMED_SECONDS = 10, 2.0
 
 
-def measure_latency(
-    model: Loaded, feeds: Sequence[Callable[[], Feed]], executor: Executor, scratch: Scratch
-) -> Latency:
+def measure_latency(model: Loaded, feeds: Sequence[Callable[[], Feed]], backend: Backend) -> Latency:
     """Time the model on each feed in turn, which the functions in `feeds` load.
 
     Feeds are not mixed: on CUDA a new shape costs a search for kernels, and sizes would pass for noise.
     """
-    bind = executor.provider == "cuda" and can_bind(model.model)
+    executor = replace(backend.executor, as_deployed=True, tf32=True)  # As a user who changes no option runs it.
+    bind = not backend.is_simulated and can_bind(model.model)
     warm_up = Phase(WARM_UP_RUNS, WARM_UP_SECONDS / len(feeds))
     timed = Phase(TIMED_RUNS, TIMED_SECONDS / len(feeds))
     times, rows = [], []
-    with executor.open(as_written(model, scratch), timed=True) as session:
+    with executor.open(as_written(model, backend.scratch), timed=True) as session:
         for done, load_feed in enumerate(feeds):
             advance(f"time {model.name}", done, len(feeds))
             feed = load_feed()

@@ -1,22 +1,18 @@
-"""Finds out which provider really works, and chooses the one to verify on."""
+"""Finds out which provider really works, and what is missing if one does not."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx.parser
 
-from onnx_fp16.errors import GpuError, InputError, RunError, warn
-from onnx_fp16.runtime.custom_operators import checked_libraries
+from onnx_fp16.errors import GpuError, RunError
 from onnx_fp16.runtime.executor import Executor, installation
-from onnx_fp16.runtime.gpu import nvidia_gpu
 from onnx_fp16.runtime.portable import Portable
-from onnx_fp16.targets import Target
 
 DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu")
 
@@ -33,73 +29,10 @@ _SELF_TEST_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Backend:
-    """Where converted models run on this machine."""
-
-    method: str
-    """`cuda`, `webgpu`, or `simulated` for the simulation on the CPU."""
-    device: str
-    version: str
-    """Of onnxruntime."""
-    fault: str | None = None
-    """Set if the provider runs but computes nonsense, so that nothing may pass on it."""
-    op_libraries: tuple[str, ...] = ()
-
-    @property
-    def provider(self) -> str:
-        return "cpu" if self.method == "simulated" else self.method
-
-    @property
-    def simulated(self) -> Backend:
-        """The same machine without its GPU."""
-        return replace(self, method="simulated", device="CPU", fault=None)
-
-    @property
-    def on_cpu(self) -> Executor:
-        return Executor("cpu", op_libraries=self.op_libraries)
-
-    @property
-    def for_candidates(self) -> Executor:
-        """On a GPU a candidate is optimised as it will be for users. The simulation needs every node left as it is."""
-        return replace(self.on_cpu, provider=self.provider, as_deployed=self.method != "simulated")
-
-    @property
-    def for_references(self) -> Executor:
-        return replace(self.on_cpu, provider="cuda") if self.method == "cuda" and not self.fault else self.on_cpu
-
-    @property
-    def with_defaults(self) -> Executor:
-        """As a user who changes no option runs a model."""
-        return replace(self.on_cpu, provider=self.provider, as_deployed=True, tf32=True)
-
-
-@dataclass(frozen=True)
 class Health:
     runs: bool
     problem: str | None
     """A provider that runs can still have one: it may give wrong values."""
-
-
-def choose_backend(provider: str, target: Target, op_libraries: Sequence[str] = ()) -> Backend:
-    """`provider` is the setting. `auto` means the target's own if that works here, and else the simulation."""
-    try:
-        version = installation().version
-    except RunError as error:
-        raise InputError(f"onnxruntime does not load: {error}. {installation_problem() or ''}".strip()) from None
-    simulated = Backend("simulated", "CPU", version, op_libraries=checked_libraries(op_libraries))
-    method = target.provider if provider == "auto" else provider
-    if method is None or method == "simulated":
-        return simulated
-    health = check_health(method)
-    if provider == "auto" and health.problem:
-        if method == "cuda" and (gpu := nvidia_gpu()):
-            label = target.half.label
-            warn(f"The GPU ({gpu}) was not used, so {label} is simulated: {health.problem} See `onnx-fp16 doctor`.")
-        return simulated
-    if not health.runs:
-        raise InputError(f"The {method} provider does not work here: {health.problem} See `onnx-fp16 doctor`.")
-    device = "WebGPU" if method == "webgpu" else nvidia_gpu() or "CUDA device 0"
-    return replace(simulated, method=method, device=device, fault=health.problem)
 
 
 def check_health(provider: str) -> Health:

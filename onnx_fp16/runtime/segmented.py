@@ -8,11 +8,11 @@ from typing import Self
 from onnx import ModelProto
 
 from onnx_fp16.errors import RunError
-from onnx_fp16.graph.interface import required_inputs
+from onnx_fp16.graph.io import required_inputs
 from onnx_fp16.runtime.executor import Executor, Session
 from onnx_fp16.runtime.feeds import Feed, Outputs
 from onnx_fp16.runtime.portable import Portable, portable
-from onnx_fp16.runtime.segments import Branch, Outline, Segment, Side, cut
+from onnx_fp16.runtime.segments import Outline, Segment, Side, cut, run_side
 from onnx_fp16.storage.scratch import Scratch
 
 
@@ -35,7 +35,7 @@ class Program:
 
 
 class SegmentedSession:
-    """Stands in for a `Session`. Each run loads one segment after the other, and closes it before the next."""
+    """It is used as a `Session` is. Each run loads one segment after the other, and closes it before the next."""
 
     cpu_nodes = None
     is_alive = True
@@ -43,34 +43,21 @@ class SegmentedSession:
     def __init__(self, model: ModelProto, side: Side, executor: Executor, scratch: Scratch) -> None:
         self._side, self._executor, self._scratch = side, executor, scratch
         self._required = [value.name for value in required_inputs(model) if value.type.HasField("tensor_type")]
-        self._portables: dict[tuple[int, Outline], Portable] = {}
+        self._portables: dict[tuple[Segment, Outline], Portable] = {}
 
     def run(self, feed: Feed, names: list[str] | None = None, time_limit: float | None = None) -> Outputs:
         if missing := [name for name in self._required if name not in feed]:
             raise RunError(f"the input {missing[0]!r} is missing")
-        results = self._run_side(self._side, dict(feed), time_limit)
+
+        def run_segment(segment: Segment, own: Feed) -> Outputs:
+            key = (segment, segment.outline(own))
+            if key not in self._portables:
+                self._portables[key] = portable(segment.model_for(key[1]), self._scratch)
+            with self._executor.open(self._portables[key]) as session:
+                return session.run(own, None, time_limit)
+
+        results = run_side(self._side, feed, run_segment)
         return {name: results[name] for name in names or self._side.results}
-
-    def _run_side(self, side: Side, values: Feed, time_limit: float | None) -> Outputs:
-        last_use = {name: at for at, stage in enumerate(side.stages) for name in stage.reads}
-        last_use |= dict.fromkeys(side.results, len(side.stages))
-        for at, stage in enumerate(side.stages):
-            if isinstance(stage, Branch):
-                taken = stage.when_true if values[stage.condition].item() else stage.when_false
-                returned = self._run_side(taken, dict(values), time_limit)
-                values |= {name: returned[result] for name, result in zip(stage.outputs, taken.results, strict=True)}
-            else:
-                feed = {name: values[name] for name in stage.reads if name in values}
-                with self._executor.open(self._portable(stage, stage.outline(feed))) as session:
-                    values |= session.run(feed, None, time_limit)
-            values = {name: value for name, value in values.items() if last_use.get(name, -1) > at}
-        return values
-
-    def _portable(self, segment: Segment, outline: Outline) -> Portable:
-        key = (id(segment), outline)
-        if key not in self._portables:
-            self._portables[key] = portable(segment.model_for(outline), self._scratch)
-        return self._portables[key]
 
     def close(self) -> None:
         """Between runs nothing is loaded."""

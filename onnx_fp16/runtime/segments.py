@@ -15,18 +15,21 @@ A single node is never split, so one huge matrix, or a Loop with huge weights, m
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
+from onnx_fp16.errors import InputError
 from onnx_fp16.graph import edit, types, walk
 from onnx_fp16.graph.stored import stored_tensors
-from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.feeds import Feed, Outputs
 from onnx_fp16.runtime.memory import available_bytes
 from onnx_fp16.storage import tensors
 
+_SEGMENT_VARIABLE = "ONNX_FP16_SEGMENT_BYTES"
 SEGMENT_BYTES = 512 * 2**20
 _SMALLEST_SEGMENT_BYTES = 32 * 2**20
 _ONE_PIECE = 1.5  # A model of up to this many budgets is not cut, since each cut costs time.
@@ -40,7 +43,7 @@ Outline = tuple[tuple[str, tuple[int | None, ...]], ...]
 """Inputs of a segment, each with a shape."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Segment:
     model: ModelProto
 
@@ -102,17 +105,46 @@ def cut(model: ModelProto, weightless: Collection[str] = (), growth: float = 1) 
         if tensors.is_reference(stored.tensor) and name not in weightless
     }
     total = sum(sizes.values())
-    if total <= _ONE_PIECE * _SMALLEST_SEGMENT_BYTES:
+    if _SEGMENT_VARIABLE not in os.environ and total <= _ONE_PIECE * _SMALLEST_SEGMENT_BYTES:
         return None
-    budget = min(SEGMENT_BYTES, max(available_bytes() // 4, _SMALLEST_SEGMENT_BYTES))
-    return _Cutter(model, sizes, budget).side(model.graph) if total > _ONE_PIECE * budget else None
+    budget = segment_bytes()
+    slack = 1 if _SEGMENT_VARIABLE in os.environ else _ONE_PIECE
+    return _Cutter(model, sizes, budget).side(model.graph) if total > slack * budget else None
 
 
-def cut_at(model: ModelProto, borders: Collection[int]) -> list[Segment]:
-    """Segments that begin at these positions among the main graph's nodes, or as soon after them as is possible."""
+def segment_bytes() -> int:
+    """The most bytes of weights in one segment."""
+    given = os.environ.get(_SEGMENT_VARIABLE)
+    if given is None:
+        return min(SEGMENT_BYTES, max(available_bytes() // 4, _SMALLEST_SEGMENT_BYTES))
+    if not given.strip().isdecimal() or not int(given):
+        raise InputError(f"{_SEGMENT_VARIABLE} must be a number of bytes, such as 100000000, not {given!r}.")
+    return int(given)
+
+
+def cut_at(model: ModelProto, borders: Collection[int]) -> Side:
+    """Segments that begin at these positions among the main graph's nodes, or as soon after them as is possible.
+
+    No If is opened, so every stage is a `Segment`.
+    """
     starts = {walk.key(model.graph.node[at]) for at in borders}
-    stages = _Cutter(model, {}, budget=1, starts=starts).side(model.graph).stages
-    return [stage for stage in stages if isinstance(stage, Segment)]  # Without sizes, no If is opened.
+    return _Cutter(model, {}, budget=1, starts=starts).side(model.graph)
+
+
+def run_side(side: Side, feed: Feed, run_segment: Callable[[Segment, Feed], Outputs]) -> Outputs:
+    """Run the stages in turn, and hold each value only until its last reader has run."""
+    last_use = {name: at for at, stage in enumerate(side.stages) for name in stage.reads}
+    last_use |= dict.fromkeys(side.results, len(side.stages))
+    values = dict(feed)
+    for at, stage in enumerate(side.stages):
+        if isinstance(stage, Branch):
+            taken = stage.when_true if values[stage.condition].item() else stage.when_false
+            returned = run_side(taken, values, run_segment)
+            values |= {name: returned[result] for name, result in zip(stage.outputs, taken.results, strict=True)}
+        else:
+            values |= run_segment(stage, {name: values[name] for name in stage.reads if name in values})
+        values = {name: value for name, value in values.items() if last_use.get(name, -1) > at}
+    return values
 
 
 class _Cutter:
@@ -141,7 +173,9 @@ class _Cutter:
         start, held, size = 0, set[str](), 0
         held_back_until = 0  # No cut may part a value that numpy cannot hold from its readers.
 
-        def close(end: int, also: Sequence[str] = ()) -> None:
+        def close(end: int, needed: Sequence[str] = ()) -> None:
+            """The segment also returns what is `needed` outside any segment, and is a constant or has a default."""
+            also = [name for name in dict.fromkeys(needed) if name in self.stored or name in self.repeated]
             outputs = [name for node in nodes[start:end] for name in node.output if last_use.get(name, -1) >= end]
             if outputs or also:
                 stages.append(self.segment(nodes[start:end], [*outputs, *also]))
@@ -152,7 +186,7 @@ class _Cutter:
             needed = self.weights_of(node)
             may_cut = at > held_back_until or at == 0
             if may_cut and self.should_open(node, needed):
-                close(at)
+                close(at, node.input)
                 sides = (self.side(walk.attribute(node, name)) for name in ("then_branch", "else_branch"))
                 stages.append(Branch(node.input[0], next(sides), next(sides), list(node.output)))
                 start, held, size = at + 1, set(), 0
@@ -166,11 +200,11 @@ class _Cutter:
             for name in node.output:
                 if name in last_use and self.types.get(name) not in _CAN_BE_PASSED:
                     held_back_until = max(held_back_until, last_use[name])
-        close(len(nodes), [name for name in dict.fromkeys(results) if name in self.stored or name in self.repeated])
+        close(len(nodes), results)
         return Side(stages, results)
 
     def should_open(self, node: NodeProto, weights: set[str]) -> bool:
-        if walk.op(node) != "If" or self.size(weights) <= self.budget or self.is_weight(node.input[0]):
+        if walk.op(node) != "If" or self.size(weights) <= self.budget:
             return False
         passed = [name for name in (*walk.reads(node), *node.output) if name and not self.is_weight(name)]
         return all(self.types.get(name) in _CAN_BE_PASSED for name in passed)

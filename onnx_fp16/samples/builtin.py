@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from onnx_fp16.libraries import require
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
+from onnx_fp16.samples.random_batches import random_batches
 from onnx_fp16.samples.readers.audio import read_audio
 from onnx_fp16.samples.readers.texts import Text
-from onnx_fp16.samples.stand_in import stand_in_batches
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -81,7 +81,7 @@ def joined(by_kind: Sequence[Sequence[Feed]]) -> list[Feed]:
 def _batches_of(preprocessor: Preprocessor, main_input: str, generates: bool, reads_text: bool) -> list[Feed]:
     modality = MAIN_INPUTS[main_input]
     if not preprocessor.has_files(modality):
-        return stand_in_batches(main_input, preprocessor.model_config, generates=generates)
+        return random_batches(main_input, preprocessor.model_config, generates=generates)
     if modality == "text":
         if generates:
             return [preprocessor.texts(batch, padding_side="left") for batch in _TEXT_BATCHES]

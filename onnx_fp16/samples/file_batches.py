@@ -9,7 +9,7 @@ from typing import TypeVar
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
-from onnx_fp16.samples.readers import audio, images, texts
+from onnx_fp16.samples.readers import audio, images, tables, texts
 
 SUFFIXES: dict[Modality, tuple[str, ...]] = {"text": texts.SUFFIXES, "image": images.SUFFIXES, "audio": audio.SUFFIXES}
 
@@ -32,7 +32,7 @@ def file_batches(
         return [preprocessor.images([path]) for path in _spread(paths)]
     if modality == "audio":
         return [preprocessor.audio([path]) for path in _spread(paths)]
-    examples = _spread([text for path in paths for text in texts.read_texts(path)], size=lambda text: len(str(text)))
+    examples = _spread([text for path in paths for text in tables.read_texts(path)], size=lambda text: len(str(text)))
     return [
         preprocessor.texts(examples[start : start + _TEXTS_A_BATCH], padding_side="left" if generates else None)
         for start in range(0, len(examples), _TEXTS_A_BATCH)

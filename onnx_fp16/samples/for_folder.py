@@ -10,9 +10,8 @@ from typing import Any
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.libraries import INSTALL, is_installed
 from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.samples import dealing
+from onnx_fp16.samples import by_graph
 from onnx_fp16.samples.builtin import MAIN_INPUTS, builtin_batches, joined
-from onnx_fp16.samples.decoders import reads_encoder
 from onnx_fp16.samples.file_batches import SUFFIXES, file_batches
 from onnx_fp16.samples.given import as_feed
 from onnx_fp16.samples.graph_file import GraphFile
@@ -38,15 +37,15 @@ def given_samples(items: Sequence[Any], graphs: Sequence[GraphFile], preprocesso
     batches = [as_feed(item) for item in items if isinstance(item, Mapping)]
     if paths := [item for item in items if isinstance(item, Path)]:
         batches += _from_files(paths, graphs, preprocessor)
-    dealt = dealing.deal(batches, graphs, folder, strict=True)
-    if left_out := [graph.path.name for graph in graphs if not dealt[graph.path]]:
-        warn(f"No sample fits {', '.join(left_out)}, so synthetic ones stand in there.")
-    return FolderSamples(dealt)
+    feeds = by_graph.feeds_by_graph(batches, graphs, folder, strict=True)
+    if left_out := [graph.path.name for graph in graphs if not feeds[graph.path]]:
+        warn(f"No sample fits {', '.join(left_out)}, so synthetic ones are used there.")
+    return FolderSamples(feeds)
 
 
 def _from_files(paths: Sequence[Path], graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> list[Feed]:
     """A model that takes two kinds of input gets built-in samples for a kind that no file is of."""
-    mains, generates = dealing.main_inputs(graphs), dealing.continues_text(graphs)
+    mains, generates = by_graph.main_inputs(graphs), by_graph.continues_text(graphs)
     files: dict[str, list[Path]] = {main: [] for main in mains}
     for path in paths:
         fitting = (main for main in mains if path.suffix.lower() in SUFFIXES[MAIN_INPUTS[main]])
@@ -67,25 +66,25 @@ def _from_files(paths: Sequence[Path], graphs: Sequence[GraphFile], preprocessor
 
 def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> FolderSamples:
     """The built-in samples, as far as the folder's files and the installed libraries allow."""
-    folder, mains = preprocessor.folder, dealing.main_inputs(graphs)
+    folder, mains = preprocessor.folder, by_graph.main_inputs(graphs)
     if not mains:
         return FolderSamples()
     real = all(preprocessor.has_files(MAIN_INPUTS[main]) for main in mains)
     if not folder.has_checkpoint and not (real and is_installed("transformers")):
         if real:
-            warn(f"Real samples need the export extra, so synthetic ones stand in. {INSTALL}")
+            warn(f"Real samples need the export extra, so synthetic ones are used. {INSTALL}")
         return FolderSamples()
     try:
-        generates, reads_text = dealing.continues_text(graphs), any(map(reads_encoder, graphs))
+        generates, reads_text = by_graph.continues_text(graphs), by_graph.has_encoder_and_decoder(graphs)
         batches = builtin_batches(preprocessor, mains, generates=generates, reads_text=reads_text)
-        dealt = dealing.deal(batches, graphs, folder)
+        feeds = by_graph.feeds_by_graph(batches, graphs, folder)
     except InputError as error:
         if folder.has_checkpoint:
             raise
-        warn(f"The built-in samples do not suit this folder, so synthetic ones stand in. {error}")
+        warn(f"The built-in samples do not suit this folder, so synthetic ones are used. {error}")
         return FolderSamples()
     if not real:
         warn(f"{folder.name} has no tokenizer or preprocessor files, so its samples are random.")
-        return FolderSamples(dealt, synthetic=True)
+        return FolderSamples(feeds, synthetic=True)
     kinds = " and ".join(_BUILT_IN[MAIN_INPUTS[main]] for main in mains)
-    return FolderSamples(dealt, f"The samples are built-in {kinds}; --samples takes your own.")
+    return FolderSamples(feeds, f"The samples are built-in {kinds}; --samples takes your own.")

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
+from onnx_fp16.interface.conform import check_shapes, conform
 from onnx_fp16.libraries import explained
 from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.samples.conform import check_shapes, conform
 from onnx_fp16.samples.readers import audio, images, texts
 from onnx_fp16.samples.readers.npz import npz_files, read_npz
 
@@ -60,7 +61,9 @@ def named_paths(samples: object) -> list[Path]:
     """The files that `samples` names, those in its folders too. An iterator is left alone, or it would be used up."""
     items = samples if isinstance(samples, list | tuple) else [samples]
     paths = [Path(item) for item in items if isinstance(item, str | os.PathLike)]
-    return [file for path in paths for file in (_sample_files_in(path) if os.path.isdir(path) else [path])]  # noqa: PTH112
+    found = [file for path in paths for file in (_sample_files_in(path) if os.path.isdir(path) else [path])]  # noqa: PTH112
+    files.note_read(*found)  # Even where the settings leave them unread, they are the user's samples.
+    return found
 
 
 def listed(samples: Any) -> list[Any]:
@@ -116,10 +119,10 @@ def _feeds_and_files(source: Any) -> Iterator[Path | Mapping[str, Any]]:
         yield source
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        files = npz_files(path) if path.is_dir() else [path]
-        if not files:
+        archives = npz_files(path) if path.is_dir() else [path]
+        if not archives:
             raise InputError(f"{path} holds no .npz files.")
-        yield from files
+        yield from archives
     elif isinstance(source, Iterable) and not hasattr(source, "shape") and not isinstance(source, bytes):
         for item in source:
             yield from _feeds_and_files(item)

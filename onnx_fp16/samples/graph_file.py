@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from onnx import ValueInfoProto
 
 from onnx_fp16.errors import InputError, RunError
-from onnx_fp16.graph.interface import required_inputs
+from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.io import required_inputs
+from onnx_fp16.interface import Interface
+from onnx_fp16.interface.conform import conform
 from onnx_fp16.runtime.executor import Executor, Session
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.runtime.portable import portable
-from onnx_fp16.samples.conform import conform
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import scratch_space
 
@@ -24,12 +28,17 @@ class GraphFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         with scratch_space() as scratch:
-            self._model = load(path, scratch).model
+            self._loaded = load(path, scratch)
+            self._model = self._loaded.model
             self._portable = portable(self._model, scratch)
         self._declared = {value.name: value for value in required_inputs(self._model)}
         self._session: Session | None = None
         self.inputs = list(self._declared)
         self.outputs = [value.name for value in self._model.graph.output]
+
+    @cached_property
+    def interface(self) -> Interface:
+        return Interface(Flow(canonicalise(self._loaded).model))
 
     def shape(self, name: str) -> list[int | str]:
         """An input's sizes, with a name, perhaps empty, for each dynamic one."""

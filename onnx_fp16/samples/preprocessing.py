@@ -135,6 +135,7 @@ class Preprocessor:
 
     def _load(self, auto_class: str, what: str) -> Any:
         require(f"Using a model's {what}", "transformers")
+        self.folder.note_as_read()
         with explained(f"The {what} of {self.folder.name} could not be loaded"), quietly():
             import transformers
 

@@ -15,8 +15,6 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnx_fp16.graph import edit, walk
-from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.simulation.runner import Runner
 
 Tap = Callable[[edit.Builder, str], list[tuple[str, int]]]
 """Adds nodes that read a value. Returns their results, which are fp32 vectors, with their lengths."""
@@ -26,7 +24,7 @@ _Part = tuple[str, list[tuple[str, int]]]
 
 
 class Taps:
-    """Pass `attach` to a `Runner` as its instrument, and then `read` for each feed."""
+    """Pass `attach` to a `Runner` as its instrument, and then its `run` to `read`, for each feed."""
 
     def __init__(self, taps: Mapping[str, Tap]) -> None:
         self._taps = taps
@@ -38,11 +36,11 @@ class Taps:
         if self._part:
             model.graph.output.append(_vector(self._part[0]))
 
-    def read(self, runner: Runner, feed: Feed) -> dict[str, np.ndarray]:
+    def read(self, run: Callable[..., Mapping[str, np.ndarray]], feed: Mapping[str, object]) -> dict[str, np.ndarray]:
         if not self._part:
             return {}
         name, layout = self._part
-        numbers = np.split(runner.run(feed, [name])[name], np.cumsum([width for _, width in layout])[:-1])
+        numbers = np.split(run(feed, [name])[name], np.cumsum([width for _, width in layout])[:-1])
         return {value: found for (value, _), found in zip(layout, numbers, strict=True)}
 
     def _graph(self, graph: GraphProto) -> _Part | None:

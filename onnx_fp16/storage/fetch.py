@@ -9,7 +9,7 @@ from pathlib import Path
 from onnx_fp16.errors import InputError
 from onnx_fp16.progress import advance
 from onnx_fp16.storage import hub
-from onnx_fp16.storage.folder import COMPANION_SUFFIXES, ModelFolder, is_fp32_graph, no_model
+from onnx_fp16.storage.folder import COMPANION_SUFFIXES, INCOMPLETE, ModelFolder, is_fp32_graph, no_model
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import scratch_space
 
@@ -32,10 +32,10 @@ def open_folder(source: str, revision: str | None = None) -> ModelFolder:
     """The folder `source`, or else the Hugging Face model of that id."""
     path = Path(source).expanduser()
     if not path.is_dir():
-        return _download(source, revision)
+        return _whole(_download(source, revision))
     if revision:
         raise InputError(f"--revision is for a Hugging Face id, and {source} is a folder on this machine.")
-    return ModelFolder(path, source)
+    return _whole(ModelFolder(path, source))
 
 
 def open_converted(source: str) -> ModelFolder:
@@ -43,7 +43,16 @@ def open_converted(source: str) -> ModelFolder:
     path = Path(source).expanduser()
     if not path.is_dir():
         raise InputError(f"There is no file or folder {source}. A file on Hugging Face is {hub.PREFIX}OWNER/REPO/PATH.")
-    return ModelFolder(path, source)
+    return _whole(ModelFolder(path, source))
+
+
+def _whole(folder: ModelFolder) -> ModelFolder:
+    if (folder.path / INCOMPLETE).exists():
+        raise InputError(
+            f"{folder.name} is incomplete: the run that wrote it was killed. {INCOMPLETE} there lists the files."
+        )
+    folder.note_as_read()
+    return folder
 
 
 def converted_graphs(source: str) -> dict[str, Path]:

@@ -10,8 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError, warn
 
+INCOMPLETE = "INCOMPLETE-onnx-fp16.txt"
+"""This note lies in an output folder while its files are being replaced."""
+
+_READ_BY_LIBRARIES = (
+    *("*config*.json", "tokenizer*.json", "*_tokens*.json", "*index.json", "modules.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", "*.safetensors", "*.py"),
+)
 _CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json")
 _SAFETY_CHECKER = "safety_checker"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -33,6 +41,7 @@ class ModelFolder:
         path = self.path / name
         if not path.is_file():
             return expected()
+        files.note_read(path)
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
@@ -40,6 +49,23 @@ class ModelFolder:
         if not isinstance(content, expected):
             raise InputError(f"{path} should hold a {expected.__name__}, not a {type(content).__name__}.")
         return content
+
+    def note_as_read(self) -> None:
+        """Note all that a library may open to load this model, since the library will not."""
+        files.note_read(
+            *(path for home in self._homes for pattern in _READ_BY_LIBRARIES for path in home.glob(pattern))
+        )
+
+    def note_as_source(self) -> None:
+        """Nothing may be written in the folder, nor to a file elsewhere that it links to."""
+        for home in self._homes:
+            files.note_source_folder(home)
+        files.note_read(*self._files(), *self.weight_files())
+        self.note_as_read()
+
+    @property
+    def _homes(self) -> list[Path]:
+        return [self.path / name for name in ("", *self.modules, *self.components)]
 
     @cached_property
     def modules(self) -> list[str]:
@@ -124,10 +150,10 @@ class ModelFolder:
         heads = {Path(module) for module in self.modules[1:]}
         # A training run's folder also holds older checkpoints, which are not part of the model.
         homes = {Path(), Path("additional_chat_templates"), *map(Path, self.modules), *map(Path, self.components)}
-        files = [path.relative_to(self.path) for path in self._files()]
+        found = [path.relative_to(self.path) for path in self._files()]
         if self.has_checkpoint:
-            files = [file for file in files if file.parent in homes]
-        return [f for f in files if _is_companion(f.name) or (f.parent in heads and f.suffix == ".safetensors")]
+            found = [file for file in found if file.parent in homes]
+        return [f for f in found if _is_companion(f.name) or (f.parent in heads and f.suffix == ".safetensors")]
 
     def refuse_pickles(self) -> None:
         """Stop before a library falls back to a pickle for some of the weights."""
@@ -158,8 +184,8 @@ def _is_companion(name: str) -> bool:
     return wanted and not _NOT_COMPANIONS.search(name)
 
 
-def no_model(name: str, files: Iterable[str]) -> InputError:
-    if pickles := [file for file in files if file.endswith(_PICKLES)]:
+def no_model(name: str, names: Iterable[str]) -> InputError:
+    if pickles := [file for file in names if file.endswith(_PICKLES)]:
         return InputError(
             f"{name} has its weights only in {pickles[0]}, a pickle, which is never loaded. "
             "If you trust it, load it yourself and save it as safetensors with save_pretrained()."

@@ -13,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.storage import external, hub, tensors, wire
 from onnx_fp16.storage.contents import all_tensors
@@ -82,11 +83,13 @@ def load(source: ModelSource, scratch: Scratch) -> Loaded:
     try:
         if isinstance(source, ModelProto):
             return _from_memory(source, name, scratch)
-        return _from_file(hub.local_path(name), name)
+        loaded = _from_file(hub.local_path(name), name)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except OSError as error:
         raise InputError(f"{name}: cannot be read: {error.strerror or error}.") from None
+    files.note_read(*loaded.files)
+    return loaded
 
 
 def _from_memory(source: ModelProto, name: str, scratch: Scratch) -> Loaded:

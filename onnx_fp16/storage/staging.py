@@ -10,29 +10,22 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from onnx import ModelProto
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
+from onnx_fp16.storage.folder import INCOMPLETE
 from onnx_fp16.storage.writer import data_path
 
-
-def check_targets(targets: Iterable[Path], sources: Collection[Path], force: bool) -> None:
-    """Refuse to replace a source at all, and anything else without `force`."""
-    present = [target for target in targets if os.path.lexists(target)]
-    for target in present:
-        if target.exists() and any(source.exists() and target.samefile(source) for source in sources):
-            raise InputError(f"{target} is one of the source files, which are never changed. Choose another.")
-        if target.exists() and not target.is_file():
-            raise InputError(f"{target} is a folder or a device; the path of a file is needed.")
-    if present and not force:
-        raise InputError(f"{present[0]} already exists. Use --force (force=True) to replace it.")
+OUTPUT = "the output"
+"""What the register of files calls the converted model."""
 
 
 @contextmanager
@@ -60,26 +53,67 @@ def staged(out_folder: Path, name: str) -> Iterator[Path]:
         yield home / "files"
 
 
-def publish(staging: Path, out_folder: Path) -> None:
-    """Move every file under `staging` to the same place under `out_folder`."""
-    files = sorted(path for path in staging.rglob("*") if path.is_file())
-    models = [path for path in files if data_path(path) in files]
-    data_files = [data_path(path) for path in models]
-    # Graphs go last: once one is there, so is all that it needs.
-    for path in sorted(files, key=lambda path: path in models or path.suffix == ".onnx"):
-        target = out_folder / path.relative_to(staging)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if path in models:
-            _publish_with_data(path, target)
-        elif path not in data_files:
-            path.replace(target)
+def reserve_all(staging: Path, out_folder: Path, purpose: str) -> dict[Path, Path]:
+    """For each file under `staging`, the same place under `out_folder`. Graphs come last, after all that they need."""
+    staged_files = sorted(
+        (path for path in staging.rglob("*") if path.is_file()), key=lambda p: (p.suffix == ".onnx", p)
+    )
+    targets = {path: out_folder / path.relative_to(staging) for path in staged_files}
+    for target in targets.values():
+        files.reserve(target, purpose)
+    return targets
 
 
-def move_model(path: Path, destination: Path) -> None:
-    """Move a model that is alone in its folder, with its external data, and remove that folder."""
-    for file in path.parent.iterdir():
-        file.replace(destination.with_name(file.name))
-    path.parent.rmdir()
+def publish_file(staged_file: Path, target: Path, purpose: str) -> None:
+    """Move a file into its place, with its external data if it is a model that has some."""
+    reserve_all(staged_file.parent, target.parent, purpose)
+    if data_path(staged_file).exists():
+        _publish_with_data(staged_file, target)
+    else:
+        staged_file.replace(target)
+
+
+def publish_folder(staging: Path, out_folder: Path, purpose: str) -> None:
+    """Move every file under `staging` to the same place under `out_folder`, or none of them.
+
+    All old files are put aside before a new one comes, so that old and new ones never lie together. An error or an
+    interrupt brings the old ones back. Only a kill cannot, and then a note in the folder says what is incomplete.
+    """
+    targets, note, aside = (
+        reserve_all(staging, out_folder, purpose),
+        out_folder / INCOMPLETE,
+        staging.with_name("replaced"),
+    )
+    was_incomplete = note.exists()
+    shutil.rmtree(aside, ignore_errors=True)
+    aside.mkdir()
+    moves = [(old, aside / str(at)) for at, old in enumerate(reversed(targets.values())) if os.path.lexists(old)]
+    moves += targets.items()
+    new_folders = sorted({folder for target in targets.values() for folder in target.parents if not folder.exists()})
+    done: list[tuple[Path, Path]] = []
+    try:
+        listed = "".join(f"{target.relative_to(out_folder).as_posix()}\n" for target in targets.values())
+        note.write_text(
+            f"onnx-fp16 was stopped as it replaced these files. Run it again with --force.\n{listed}",
+            "utf-8",
+            "backslashreplace",
+        )
+        for folder in new_folders:
+            folder.mkdir()
+        for origin, destination in moves:
+            done.append((origin, destination))
+            origin.replace(destination)
+    except BaseException as error:
+        for origin, destination in reversed(done):
+            if not os.path.lexists(origin):
+                destination.replace(origin)
+        _remove_empty(reversed(new_folders))
+        if not was_incomplete:
+            note.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise InputError(f"Cannot write in {out_folder}: {error.strerror or error}. It is as it was.") from None
+        raise
+    note.unlink()
 
 
 def copy_model(path: Path, destination: Path) -> None:
@@ -91,11 +125,11 @@ def copy_model(path: Path, destination: Path) -> None:
         shutil.copyfile(path, destination)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, purpose: str) -> None:
     """Replace `path` in one step."""
     with staged(path.parent, path.name) as staging:
         (staging / path.name).write_text(text, encoding="utf-8", errors="backslashreplace")
-        publish(staging, path.parent)
+        publish_file(staging / path.name, path, purpose)
 
 
 def _publish_with_data(model: Path, target: Path) -> None:

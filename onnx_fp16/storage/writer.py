@@ -23,7 +23,7 @@ _PAGE, _WINDOWS_GRANULE = 4096, 65536  # Offsets at which a runtime can map a te
 
 
 @dataclass(frozen=True)
-class _Stream:
+class _Bulk:
     """Stands for a reference's bytes among the pieces of a file."""
 
     tensor: TensorProto
@@ -76,7 +76,7 @@ def _inline_pieces(model: ModelProto) -> list[Sized]:
         tensor = TensorProto.FromString(data[start:end])
         if not tensors.is_reference(tensor):
             return [data[start:end]]
-        bulk = _Stream(TensorProto.FromString(data[start:end]))
+        bulk = _Bulk(TensorProto.FromString(data[start:end]))
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
         return [tensor.SerializeToString(), wire.header(TensorProto.RAW_DATA_FIELD_NUMBER, len(bulk)), bulk]
@@ -91,7 +91,7 @@ def _external_pieces(model: ModelProto, location: str) -> tuple[ModelProto, list
     offset = 0
     for (original, may_refer), (tensor, _) in zip(all_tensors(model), all_tensors(outline), strict=True):
         if may_refer and tensor.data_type != TensorProto.STRING and not tensors.is_small(tensor):
-            bulk = _Stream(original)
+            bulk = _Bulk(original)
             padding = bytes(-offset % (_WINDOWS_GRANULE if len(bulk) > 2**20 else _PAGE))
             tensors.refer(tensor, tensors.Span(location, offset + len(padding), len(bulk)))
             pieces += [padding, bulk]
@@ -113,7 +113,7 @@ def _write_pieces(pieces: list[Sized], path: Path) -> int:
             for piece in pieces:
                 if isinstance(piece, bytes):
                     stream.write(piece)
-                elif isinstance(piece, _Stream):
+                elif isinstance(piece, _Bulk):
                     for part in tensors.parts(piece.tensor):
                         jobs.append((stream.tell(), part))
                         stream.seek(tensors.byte_size(part), io.SEEK_CUR)

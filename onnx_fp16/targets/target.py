@@ -22,18 +22,14 @@ class Target:
     label: str
     """As messages spell it."""
     half: HalfType
-    provider: str | None
-    """The onnxruntime provider on which a file is verified, where that provider works. None for another runtime."""
-    searches_in_simulation: bool = False
-    """Whether the provider runs only the last check, because it may be too slow for the many runs of a search."""
+    backends: tuple[str, ...]
+    """Those of `runtime/backends.py` that can check a file for it, the best first. The last is a simulation."""
     uses_tf32: bool = False
     """Whether fp32 products get only 10 bits by default."""
     tf32_remedy: str = ""
     """How users turn that off."""
     has_tensor_cores: bool = True
     """Whether a product in the half type is several times as fast as one in fp32."""
-    builds_engine: bool = False
-    """Whether TensorRT compiles the file, so that building an engine shows that it loads."""
     refusal: Callable[[ModelProto], str | None] = lambda _: None
     """Why the runtime cannot take a model in any precision, if it cannot."""
 

@@ -1,4 +1,4 @@
-"""The first search where the target adds products up in the half type: which sums must be made in fp32.
+"""Where the target adds products up in the half type, finds which sums must be made in fp32.
 
 The products that this search moves to fp32 still store their weights in the half type. Every product has some of the
 error, and the longest have most. So where fp32 arithmetic costs little, as in a browser, the search only finds how long
@@ -9,6 +9,7 @@ idle, repair's own search picks among the products.
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,48 +17,45 @@ from dataclasses import replace
 from onnx_fp16.precision.plan import Findings, Keep
 from onnx_fp16.precision.rules.sums import sums_longer_than
 from onnx_fp16.report.data import AIM
-from onnx_fp16.tuning.bench import Bench
-from onnx_fp16.tuning.pieces import Piece
-from onnx_fp16.tuning.repair import Repaired
-from onnx_fp16.tuning.search import Search
-from onnx_fp16.tuning.trials import OutOfRuns, Trials
-from onnx_fp16.verification.outcome import Outcome
-from onnx_fp16.verification.verdict import Verdict
+from onnx_fp16.tuning.bisection import Bisection
+from onnx_fp16.tuning.partitions import Partition
+from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
+from onnx_fp16.tuning.trials import Goal, OutOfRuns, Trials
 
 _WORTHWHILE = 1.5  # Unless fp32 in all sums divides the error by this, the sums are not its cause.
 
 
-def widen_long_sums(bench: Bench, findings: Findings, verdict: Verdict) -> Repaired:
-    facts = bench.planner.facts
-    if facts.target.terms_per_rounding is None or not verdict.needs_repair:
-        return Repaired(findings, 0)
-    if not facts.target.has_tensor_cores and bench.judge.backend.method != "simulated":
-        return Repaired(_only_weights_in_half(bench, findings), 0)  # Its runs are too slow for a search.
-    trials = _SumTrials(bench, findings, verdict.outcome)
-    search = Search(trials, verdict.outcome.score)
+def widen_long_sums(runner: PlanRunner, start: Measured) -> Findings:
+    target, score = runner.planner.facts.target, start.comparison.score
+    if target.terms_per_rounding is None or not start.comparison.lacks_margin:
+        return start.findings
+    if not target.has_tensor_cores and not runner.judge.backend.is_simulated:
+        return _only_weights_in_half(runner, start.findings)  # Its runs are too slow for a search.
+    trials = _SumTrials(runner, start, Goal(AIM, math.inf, runner.planner.config.repair_runs // 2))
+    search = Bisection(trials)
     with suppress(OutOfRuns):
         # Joining regions would also mend faults that lie between the sums.
         search.floor = trials.score(_with_limit(trials, 0), join=False)
-        if search.floor * _WORTHWHILE > verdict.outcome.score:
-            return Repaired(findings, trials.runs)
-        if not facts.target.has_tensor_cores and search.floor > AIM:
-            search.best = _only_weights_in_half(bench, findings)
-        elif not facts.target.has_tensor_cores:
+        if search.floor * _WORTHWHILE > score:
+            return start.findings
+        if not target.has_tensor_cores and search.floor > AIM:
+            search.best = _only_weights_in_half(runner, start.findings)
+        elif not target.has_tensor_cores:
             _limit_the_length(search)
-        elif search.floor <= 1 < verdict.outcome.score:  # Otherwise repair weighs the sums against all else.
+        elif search.floor <= 1 < score:  # Otherwise repair weighs the sums against all else.
             search.best = _with_limit(trials, 0)
             search.keep_the_worst()
-    return Repaired(search.best, trials.runs)
+    return search.best
 
 
-def _only_weights_in_half(bench: Bench, findings: Findings) -> Findings:
+def _only_weights_in_half(runner: PlanRunner, findings: Findings) -> Findings:
     """Where the size of the file is what counts, fp32 arithmetic is cheaper than any weight in fp32."""
-    target = bench.planner.facts.target
+    target = runner.planner.facts.target
     keep = Keep("long sum", f"on {target.label}, {target.half.label} arithmetic is too inexact for this model")
-    return findings.keeping({step.key: keep for step in bench.planner.steps if step.key not in findings.kept})
+    return findings.keeping({step.key: keep for step in runner.planner.steps if step.key not in findings.kept})
 
 
-def _limit_the_length(search: Search) -> None:
+def _limit_the_length(search: Bisection) -> None:
     trials = search.trials
     lengths = {terms for terms in trials.planner.facts.terms.values() if terms}
     search.best = _with_limit(trials, 0)
@@ -79,13 +77,12 @@ def _with_limit(trials: Trials, limit: int) -> Findings:
 class _SumTrials(Trials):
     """Only products change their precision, and no weight does."""
 
-    def __init__(self, bench: Bench, findings: Findings, first: Outcome) -> None:
-        super().__init__(bench, findings, first)
-        self.budget //= 2
+    def __init__(self, runner: PlanRunner, start: Measured, goal: Goal) -> None:
+        super().__init__(runner, start, goal)
         self._keeps = {step.key: keep for step, keep in sums_longer_than(self.planner.facts, 0, or_unknown=True)}
-        products = (unit for unit in self.units if not self._keeps.keys().isdisjoint(unit.keys))
-        self.units = tuple(replace(unit, weights=0.0, cost=unit.cost - unit.weights) for unit in products)
+        products = (group for group in self.groups if not self._keeps.keys().isdisjoint(group.keys))
+        self.groups = tuple(replace(group, weights=0.0, cost=group.cost - group.weights) for group in products)
 
-    def keeping(self, exact: Iterable[Piece], with_rounded_weights: Iterable[Piece] = ()) -> Findings:
-        keys = (key for piece in exact for key in piece.keys)
+    def keeping(self, exact: Iterable[Partition], with_rounded_weights: Iterable[Partition] = ()) -> Findings:
+        keys = (key for part in exact for key in part.keys)
         return self.findings.keeping({key: self._keeps[key] for key in keys if key in self._keeps})

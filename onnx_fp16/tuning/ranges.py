@@ -64,7 +64,7 @@ def measure_ranges(judge: Judge, flow: Flow) -> dict[str, Range]:
     with judge.open_for_measuring(flow.model, taps.attach) as runner:
         for done, sample in enumerate(samples):
             advance("measure ranges", done, len(samples))
-            for name, found in taps.read(runner, sample.feed.load()).items():
+            for name, found in taps.read(runner.run, sample.feed.load()).items():
                 if name in greatest and sample.change and sample.change.is_margin:
                     # The probe is the headroom, so its peaks count only if they come close to overflowing.
                     found[found < _NEARLY_ALL * judge.target.half.largest] = -np.inf

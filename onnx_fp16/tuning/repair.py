@@ -1,89 +1,85 @@
-"""Repairs a model that fails on its samples or passes only narrowly. `search.py` explains the method."""
+"""Moves nodes to fp32 until a model is within its tolerance, and further as long as that is cheap.
+
+Two known causes are tried first. All else is one search, `bisection.py`, towards a goal that follows from the error.
+"""
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
 
 from onnx_fp16.errors import warn
 from onnx_fp16.precision.mixed import LEFT
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.report.data import AIM
-from onnx_fp16.tuning.bench import Bench
-from onnx_fp16.tuning.margin import widen_margin
-from onnx_fp16.tuning.pieces import Piece
-from onnx_fp16.tuning.search import AMPLIFYING, NEARLY_FREE, NO_WORSE, Search
-from onnx_fp16.tuning.trials import OutOfRuns, Trials
-from onnx_fp16.verification.verdict import Verdict
+from onnx_fp16.tuning.bisection import AMPLIFYING, BARELY, NEARLY_FREE, Bisection
+from onnx_fp16.tuning.long_sums import widen_long_sums
+from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
+from onnx_fp16.tuning.state_updates import keep_state_updates
+from onnx_fp16.tuning.trials import Goal, OutOfRuns, Trials
+
+# Costs, where all weights are 1 and all matrix work is 1.
+_FOR_A_BARE_PASS, _FOR_A_BROKEN_PROBE, _FOR_A_HARD_PROBE = 0.2, 0.1, 0.005
+_BROKEN = 5  # Tolerances. Below this a probe may just be a harder input; above it, something has broken.
+_QUICK = 0.02  # Nominal seconds. Unless something has broken, only a probe this quick is worth a search.
 
 
-@dataclass(frozen=True)
-class Repaired:
-    findings: Findings
-    """The best that was found, whether or not it passes."""
-    runs: int
+def repair(runner: PlanRunner, start: Measured, wants_margin: bool) -> Measured:
+    """The best that was found, whether or not it is within the tolerance. That may be `start` itself.
+
+    Without `wants_margin`, it stops as soon as the model is within the tolerance.
+    """
+    best = start
+    for mend in (keep_state_updates, widen_long_sums, _for_the_samples, _for_the_probes):
+        if best.comparison.score <= 1 and not wants_margin:
+            break
+        findings = mend(runner, best)
+        if findings is not best.findings:
+            measured = runner.measure(findings)
+            if measured.comparison.score <= 1 or best.comparison.score > 1:
+                best = measured
+    return best
 
 
-def repair(bench: Bench, findings: Findings, verdict: Verdict) -> Repaired:
-    """`verdict` is that of the plan made from `findings`. Nothing changes unless it fails, or passes only narrowly."""
-    planner = bench.planner
-    flow, half, outcome = planner.flow, planner.facts.half, verdict.outcome
-    if not verdict.needs_repair:
-        return Repaired(findings, 0)
-    if any(in_half(flow, step, half) for step in matrix_steps(flow, half)):
+def _for_the_samples(runner: PlanRunner, start: Measured) -> Findings:
+    planner, score, runs = runner.planner, start.comparison.score, runner.planner.config.repair_runs
+    if not start.comparison.lacks_margin:
+        return start.findings
+    if any(in_half(planner.flow, step, planner.facts.half) for step in matrix_steps(planner.flow, planner.facts.half)):
         # The model was converted before, and this is why its ends were left in fp32.
-        return Repaired(findings.keeping({step.key: LEFT for step in planner.steps}), 0)
-    search = Search(Trials(bench, findings, outcome), outcome.score)
+        return start.findings.keeping({step.key: LEFT for step in planner.steps})
+    if score > 1:
+        return _reach(runner, start, Goal(AIM, math.inf, runs))
+    return _reach(runner, start, Goal(AIM, _FOR_A_BARE_PASS if score > BARELY else NEARLY_FREE, runs // 4))
+
+
+def _for_the_probes(runner: PlanRunner, start: Measured) -> Findings:
+    """What stays wrong on a probe becomes a warning."""
+    missed = {sample: worst.score for sample, worst in start.comparison.missed.items() if sample.change}
+    runs = runner.planner.config.repair_runs
+    probes, goal = (
+        [probe for probe, score in missed.items() if score > _BROKEN],
+        Goal(BARELY, _FOR_A_BROKEN_PROBE, runs // 2),
+    )
+    if not probes:
+        probes, goal = [probe for probe in missed if probe.seconds < _QUICK], Goal(BARELY, _FOR_A_HARD_PROBE, runs // 6)
+    if not probes or start.comparison.score > 1:
+        return start.findings
+    return _reach(runner, Measured(start.findings, start.comparison.as_if_binding(probes)), goal)
+
+
+def _reach(runner: PlanRunner, start: Measured, goal: Goal) -> Findings:
+    search = Bisection(Trials(runner, start, goal))
     with suppress(OutOfRuns):
-        if outcome.score > 1:
-            _bring_within_tolerance(search)
+        if goal.cost == math.inf:
+            search.at_any_cost()
         else:
-            widen_margin(search)
-        _round_the_last_weights(search)
+            search.within_cost()
+        search.round_the_last_weights()
     if search.has_amplifier:
         warn(
             f"The model amplifies a rounding error at least {AMPLIFYING} times more on one sample than "
             "on another. Some other input may be amplified beyond the tolerance, so convert it on many more samples."
         )
-    return Repaired(search.best, search.trials.runs)
-
-
-def _bring_within_tolerance(search: Search) -> None:
-    all_in_fp32 = search.trials.keeping([search.whole])
-    search.floor = search.trials.floor(all_in_fp32)
-    if search.floor < search.whole.score:
-        search.best = all_in_fp32
-    if search.floor > 1:
-        return  # What is still in the half type is so because the user asked for it.
-    _leave_layers_out_if_possible(search)
-    search.keep_the_worst()
-
-
-def _leave_layers_out_if_possible(search: Search) -> None:
-    """If fp32 between the layers is enough, as for attention scores in every block, search only there.
-
-    Bisecting would not find that, since every stretch of the graph has some of the error.
-    """
-    whole, trials = search.whole, search.trials
-    between = Piece(tuple(unit for unit in whole.units if not unit.has_layer), whole.score)
-    if not 0 < len(between.units) < len(whole.units):
-        return
-    findings = trials.keeping([between])
-    score = trials.score(findings, give_up_above=AIM)
-    if score <= AIM:
-        search.whole, trials.units = between, between.units
-        search.best, search.floor = findings, score
-
-
-def _round_the_last_weights(search: Search) -> None:
-    """Users assert that no fp32 weight is left. If the search kept only a few, try whether it needs them."""
-    trials, kept = search.trials, search.best.kept
-    exact = [unit for unit in trials.units if unit.keys[0] in kept and kept[unit.keys[0]].exact]
-    if search.best is trials.findings or not 0 < sum(unit.weights for unit in exact) <= NEARLY_FREE:
-        return
-    keys = (key for unit in exact if unit.weights for key in unit.keys)
-    rounded = search.best.keeping({key: replace(kept[key], exact=False) for key in keys})
-    score = trials.score(rounded, give_up_above=1)
-    if score <= AIM or score <= min(1, NO_WORSE * trials.score(search.best)):
-        search.best = rounded
+    return search.best

@@ -17,14 +17,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.flow import Flow, Step
-from onnx_fp16.graph.norms import SpelledOutNorm, spelled_out_norm
+from onnx_fp16.graph.fusion import norms
+from onnx_fp16.graph.fusion.view import View
 from onnx_fp16.graph.operators import CONTROL, LOOKUPS, MOVES, SIZES, ops
 from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.storage import tensors
@@ -66,10 +68,10 @@ class _Stream:
     """Those that are computed times 2**-k."""
     steps: dict[Step, tuple[int, ...]] = field(default_factory=dict)
     """The steps that make or normalise them, each with the positions at which it must read a scaled value."""
-    spelled_out: list[SpelledOutNorm] = field(default_factory=list)
+    spelled_out: list[norms.RmsDivision] = field(default_factory=list)
 
 
-def find_stream_scales(planner: Planner, ranges: Mapping[str, Range]) -> StreamScales:
+def find_stream_scales(planner: Planner, ranges: Mapping[str, Range], scratch: Scratch) -> StreamScales:
     flow, half = planner.flow, planner.facts.half
     peaks, limit = peaks_without_masks(planner, ranges), half.largest / HEADROOM
     large = {name for name, peak in peaks.items() if peak > limit}
@@ -78,7 +80,7 @@ def find_stream_scales(planner: Planner, ranges: Mapping[str, Range]) -> StreamS
             large.update(filter(None, (max(step.inputs[:2], key=lambda name: peaks.get(name, 0)), *step.outputs[3:])))
     if not large:
         return StreamScales()
-    finder = _Finder(planner, large)
+    finder = _Finder(planner, large, scratch)
     scales: dict[str, int] = {}
     notes = []
     for norm in flow.steps:
@@ -99,7 +101,7 @@ def find_stream_scales(planner: Planner, ranges: Mapping[str, Range]) -> StreamS
 
 def rescale_streams(planner: Planner, scales: StreamScales, scratch: Scratch) -> ModelProto:
     """A copy of the planner's model with those streams scaled down."""
-    finder = _Finder(planner, set(scales.large))
+    finder = _Finder(planner, set(scales.large), scratch)
     rewriter = _Rewriter(Flow(edit.copy(planner.flow.model)), scratch)
     for start, bits in scales.bits.items():
         stream = finder.grow(start, bits) if start in planner.flow.types else None
@@ -110,14 +112,20 @@ def rescale_streams(planner: Planner, scales: StreamScales, scratch: Scratch) ->
 
 
 class _Finder:
-    def __init__(self, planner: Planner, large: set[str]) -> None:
+    def __init__(self, planner: Planner, large: set[str], scratch: Scratch) -> None:
         self.facts, self.flow, self.large = planner.facts, planner.flow, large
         self.protected = planner.selection.protected
-        norms = filter(None, (spelled_out_norm(self.flow, step) for step in self.flow.steps))
-        self.spelled_out = {step: norm for norm in norms for step in (norm.square, norm.division)}
+        self.spelled_out: dict[Step, norms.RmsDivision] = {}
+        """Each normalisation that is made of separate nodes, under the two steps that read its input."""
+        View(Context(self.flow.model, self.protected, scratch)).sweep(norms.ROOTS, self._note_norm)
         self.seen: set[str] = set()
         self.taken: set[Step] = set()
         self.least_weight = _LEAST_WEIGHT
+
+    def _note_norm(self, view: View, node: NodeProto) -> bool:
+        if norm := norms.rms_division(view, node):
+            self.spelled_out |= {self.flow.producer[name]: norm for name in (norm.mean.input[0], node.output[0])}
+        return False  # Nothing is replaced.
 
     def grow(self, start: str, bits: int = 0) -> _Stream | None:
         """The stream that the value is part of. None if it is not large, has been looked at, or cannot be scaled.
@@ -169,9 +177,9 @@ class _Finder:
         for reader in self.flow.readers.get(value, ()):
             if reader.op in _NORMS and value not in reader.inputs[1:]:
                 stream.steps[reader] = (0, *stream.steps.get(reader, ()))
-            elif (norm := self.spelled_out.get(reader)) and norm.source == value:
+            elif (norm := self.spelled_out.get(reader)) and norm.value == value:
                 stream.steps[reader] = tuple(at for at, name in enumerate(reader.inputs) if name == value)
-                if reader is norm.square:
+                if reader.key == norm.mean.input[0]:
                     stream.spelled_out.append(norm)
             elif reader.op not in SIZES and value in self.large:  # A small value can be multiplied back.
                 positions = self._data_of(reader)
@@ -255,9 +263,10 @@ class _Rewriter:
                 edit.set_attribute(node, "epsilon", walk.attribute(node, "epsilon", default) / 4**bits)
             node.output[:] = [self.made[name, bits] if name in stream.values else name for name in node.output]
         for norm in stream.spelled_out:
-            guard = self.steps[norm.guard.key].node
-            guard.input[list(guard.input).index(norm.epsilon)] = self._scaled(norm.epsilon, 2 * bits)
-            self.renames |= {step.key: self.build.names.fresh(f"{step.key}_scaled") for step in norm.statistics}
+            guard = self.steps[walk.key(norm.guard)].node
+            epsilon_at = int(guard.input[0] == norm.mean.output[0])
+            guard.input[epsilon_at] = self._scaled(guard.input[epsilon_at], 2 * bits)
+            self.renames |= {name: self.build.names.fresh(f"{name}_scaled") for name in self._statistics(norm)}
         for value in sorted(stream.values):  # For any step that still needs a small value as it was.
             self._multiply(self.made[value, bits], 2.0**bits, value, beside=value)
             for reader in self.flow.readers.get(value, ()):
@@ -272,6 +281,10 @@ class _Rewriter:
         prune(model, only={value for value, _ in self.made} | self.factors)
         self.scratch.settle(model)
         return model
+
+    def _statistics(self, norm: norms.RmsDivision) -> list[str]:
+        """The values from the square up to the divisor."""
+        return [step.key for step in self.flow.upstream([norm.divisor], lambda step: norm.value not in step.outputs)]
 
     def _scaled(self, value: str, bits: int) -> str:
         if (value, bits) not in self.made:

@@ -13,22 +13,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_fp16.config import OptimizationConfig, OutputTolerance, matches
+from onnx_fp16.config import OptimizationConfig, OutputTolerance, matches, tolerance_of
 from onnx_fp16.errors import GpuError, InputError, OutOfMemory, RunError, Stalled, suggestion, warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface import Interface
+from onnx_fp16.interface.padding import Counted, Padding
 from onnx_fp16.progress import advance
+from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
-from onnx_fp16.runtime.providers import Backend
+from onnx_fp16.runtime.reference import ReferenceRunner
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import Change, Probe, make_probes
 from onnx_fp16.samples.scenario import ONCE, Scenario
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.storage.scratch import Scratch
-from onnx_fp16.targets import Target
 from onnx_fp16.verification.compare.profile import Profile, Reference, profile_of
-from onnx_fp16.verification.padding import Counted, Padding
-from onnx_fp16.verification.reference import ReferenceRunner
 from onnx_fp16.verification.stepwise import find_rollouts
 from onnx_fp16.verification.thinning import is_thinned, thinned
 
@@ -92,28 +92,26 @@ def gather(
     given: Sequence[tuple[str, OnDisk]],
     config: OptimizationConfig,
     backend: Backend,
-    target: Target,
-    scratch: Scratch,
     with_probes: bool,
 ) -> Evidence:
     """Run the reference. Unless probes are off, synthetic samples get them, and the user's own do `with_probes`."""
     tolerances = _tolerances(reference, config)
     limits = {
-        name: config.tolerance if callable(setting) else setting
+        name: tolerance_of(config) if callable(setting) else setting
         for name, setting in tolerances.items()
         if not isinstance(setting, str)
     }
-    synthesiser = Synthesiser(reference, config.shapes)
+    interface, half = Interface(reference, config.input_roles), backend.target.half
 
-    with _open_reference(reference, backend, target, scratch) as runner:
-        model = _Reference(runner, synthesiser, limits, scratch)
+    with _open_reference(reference, backend) as runner:
+        model = _Reference(runner, Synthesiser(reference, interface, config.shapes), limits, backend.scratch)
         runs = model.run_given(given) if given else model.run_synthetic()
         pairs = [(run.feed, run.outputs) for run in runs]
-        padding = Padding(synthesiser.inputs, model.try_guess, pairs)
+        padding = Padding(interface.inputs, model.try_guess, [(feed.load, outputs.load) for feed, outputs in pairs])
         samples = model.as_samples(runs, padding)
 
         advance("run the fp32 model step by step")
-        found, notes = find_rollouts(reference, target.half, synthesiser.inputs, model.try_guess, pairs)
+        found, notes = find_rollouts(reference, half, interface, model.try_guess, pairs)
         rollouts = []
         for rollout in found:
             demand = Demand.CLOSE if rollout.is_certain else Demand.NOTHING
@@ -124,7 +122,7 @@ def gather(
             advance("run the fp32 model on probes")
             states = {name for rollout in found if rollout.is_certain for name in rollout.scenario.states}
             feeds = [run.feed for run in runs]
-            for probe in make_probes(reference, target.half, synthesiser.inputs, model.try_guess, feeds, states):
+            for probe in make_probes(reference, half, interface.inputs, model.try_guess, feeds, states):
                 probes.append(model.probe(probe, padding, samples[0].profiles))
     origin = "given" if given else "synthetic"
     return Evidence(samples, rollouts, probes, origin, tolerances, limits, model.slowest, [*runner.notes, *notes])
@@ -179,8 +177,8 @@ class _Reference:
             try:
                 self._refuse_nan(outputs, {})
             except RunError:  # Unless it is only in the padding, other values may do better.
-                stored = (OnDisk(feed, self._scratch), OnDisk(outputs, self._scratch))
-                self._refuse_nan(outputs, Padding(self._synthesiser.inputs, self.run, [stored]).counted(feed, outputs))
+                padding = Padding(self._synthesiser.inputs, self.run, [(feed.copy, outputs.copy)])
+                self._refuse_nan(outputs, padding.counted(feed, outputs))
             return outputs
 
         runs = []
@@ -266,9 +264,9 @@ def _in_rows(output: np.ndarray, rows: tuple[bool, ...]) -> np.ndarray:
     return np.reshape(rows, [len(rows)] + [1] * (output.ndim - 1))
 
 
-def _open_reference(reference: Flow, backend: Backend, target: Target, scratch: Scratch) -> ReferenceRunner:
+def _open_reference(reference: Flow, backend: Backend) -> ReferenceRunner:
     try:
-        return ReferenceRunner(reference.model, backend, target, scratch)
+        return backend.open_reference(reference.model)
     except RunError as error:
         unknown = sorted({step.op for step in reference.steps if not step.signature and not walk.subgraphs(step.node)})
         cause = str(error)
@@ -290,6 +288,6 @@ def _tolerances(reference: Flow, config: OptimizationConfig) -> dict[str, Output
         if not any(matches(name, [glob]) for name in names):
             warn(f"output_tolerances: no output matches {glob!r}.{suggestion(glob, names)}")
     return {
-        name: table.get(name, next((table[glob] for glob in table if matches(name, [glob])), config.tolerance))
+        name: table.get(name, next((table[glob] for glob in table if matches(name, [glob])), tolerance_of(config)))
         for name in names
     }

@@ -1,8 +1,7 @@
-"""Runs a candidate on the evidence, and says whether it gives the reference's answers."""
+"""Runs a candidate on the evidence, and measures how far it is from the reference's answers."""
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,149 +11,119 @@ from functools import cached_property, partial
 
 from onnx import ModelProto
 
-from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.config import OptimizationConfig, tolerance_of
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.progress import advance
+from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.feeds import Outputs, arrays
-from onnx_fp16.runtime.providers import Backend
+from onnx_fp16.runtime.runner import Instrument, Runner
 from onnx_fp16.samples.scenario import ONCE
-from onnx_fp16.simulation import tf32
 from onnx_fp16.simulation.noise import noise_seeds
-from onnx_fp16.simulation.runner import Instrument, Runner
-from onnx_fp16.storage.scratch import Scratch
-from onnx_fp16.targets import Target
 from onnx_fp16.verification import selections, stepwise
 from onnx_fp16.verification.compare.choices import Scale
+from onnx_fp16.verification.comparison import Comparison, Tally
 from onnx_fp16.verification.evidence import Evidence, Sample
-from onnx_fp16.verification.outcome import Outcome, Tally
-from onnx_fp16.verification.reference import ReferenceRunner
 
 _UNSTEADY = 1e-2  # For a change of 1e-5 in the input.
 
 
 class Judge:
-    def __init__(
-        self,
-        reference: Flow,
-        evidence: Evidence,
-        config: OptimizationConfig,
-        backend: Backend,
-        target: Target,
-        scratch: Scratch,
-    ) -> None:
-        self.reference, self.evidence, self.config = reference, evidence, config
-        self.backend, self.target, self.scratch = backend, target, scratch
+    def __init__(self, reference: Flow, evidence: Evidence, config: OptimizationConfig, backend: Backend) -> None:
+        self.reference, self.evidence, self.config, self.target = reference, evidence, config, backend.target
+        self.backend = replace(backend, slowest_reference=evidence.slowest)
+        self.seeds = noise_seeds(reference.model)
         self._steady: dict[Sample, bool] = {}
-        self._seeds = noise_seeds(reference.model)
-        self._selecting = selections.selecting_steps(reference, target.half)
-        # A half-precision counter can stall, and its loop never end.
-        time_limit = 60 + 200 * evidence.slowest if backend.method == "simulated" else 3600
-        self.executor = replace(backend.for_candidates, time_limit=time_limit)
+        self._selecting = selections.selecting_steps(reference, self.target.half)
 
-    def open(self, model: ModelProto, instrument: Instrument | None = None) -> Runner:
-        """A candidate, on the backend."""
-        if self.executor.tf32 and self.backend.method == "simulated":
-            products = frozenset(step.key for step in tf32.fp32_products(Flow(model)))
-            instrument = partial(_with_tf32, products, instrument)
-        return Runner(model, self.executor, self.target, self.scratch, seeds=self._seeds, instrument=instrument)
-
-    def open_beside_others(self, part: ModelProto) -> Runner:
-        """A part of a candidate, of which many are loaded at once."""
-        return Runner(part, replace(self.executor, shares_memory=True), self.target, self.scratch, seeds=self._seeds)
+    def on(self, backend: Backend) -> Judge:
+        """A judge with the same evidence."""
+        return self if backend is self.backend else Judge(self.reference, self.evidence, self.config, backend)
 
     def open_for_measuring(self, model: ModelProto, instrument: Instrument) -> Runner:
-        """A model to be measured and not judged. It runs on the CPU, where any half precision in it is simulated."""
-        on = partial(Runner, model, target=self.target, scratch=self.scratch, seeds=self._seeds, instrument=instrument)
-        try:
-            return on(self.backend.on_cpu)
-        except RunError:
-            if self.backend.for_references.provider == "cpu":
-                raise
-            return on(self.backend.for_references)  # Only the GPU has one of its operators.
+        return self.backend.open_for_measuring(model, self.seeds, instrument)
 
-    def in_simulation(self) -> Judge:
-        """A judge with the same evidence, which needs no GPU."""
-        return Judge(self.reference, self.evidence, self.config, self.backend.simulated, self.target, self.scratch)
+    def compare_on_everything(self, candidate: ModelProto) -> Comparison:
+        """On the samples, the rollouts and the probes."""
+        found = self.compare(candidate, self.evidence.everything, shows_progress=True)
+        missed = {each.sample for each in found.exceeded(binding=False)}
+        return replace(
+            found, unsteady=frozenset(p for p in self.evidence.probes if p in missed and not self._is_steady(p))
+        )
 
     def compare(
-        self, candidate: ModelProto, samples: Sequence[Sample] | None = None, give_up_above: float = math.inf
-    ) -> Outcome:
-        """By default on all the evidence. It may stop at the first sample that scores above `give_up_above`."""
-        chosen = self.evidence.everything if samples is None else samples
+        self,
+        candidate: ModelProto,
+        samples: Sequence[Sample],
+        give_up_above: float = math.inf,
+        shows_progress: bool = False,
+    ) -> Comparison:
+        """It may stop at the first sample that scores above `give_up_above`."""
         try:
-            runner = self.open(candidate)
+            runner = self.backend.open(candidate, self.seeds)
         except RunError as error:
-            return Outcome(fault=f"The {self.target.half.label} model does not load: {error}.")
+            return Comparison(self.evidence, fault=f"The {self.target.half.label} model does not load: {error}.")
 
         done = itertools.count()
 
         def play(sample: Sample) -> Outputs:
-            if samples is None:
-                advance("verify", next(done), len(chosen))
+            if shows_progress:
+                advance("verify", next(done), len(samples))
             return sample.scenario.play(runner.run, sample.feed.load())
 
         with runner:
-            outcome = replace(self.tally(play, chosen, give_up_above), cpu_nodes=runner.cpu_nodes)
-        if self._selecting and any(check.score > 1 for check in outcome.checks):
+            found = replace(self.tally(play, samples, give_up_above), cpu_nodes=runner.cpu_nodes)
+        if self._selecting and any(each.score > 1 for each in found.measurements):
             with suppress(RunError):  # The choices do not even fit the reference, so the failure stands.
-                return self._with_rows_matched(candidate, chosen, outcome) or outcome
-        return outcome
+                return self._with_rows_matched(candidate, samples, found) or found
+        return found
 
-    def tally(self, play: Callable[[Sample], Outputs], samples: Sequence[Sample], give_up_above: float) -> Outcome:
-        """The outcome of whatever `play` runs. Nothing that a selection changed is excused."""
+    def tally(self, play: Callable[[Sample], Outputs], samples: Sequence[Sample], give_up_above: float) -> Comparison:
+        """The comparison of whatever `play` runs. Nothing that a selection changed is excused."""
         tally = Tally(self.evidence, self.config.atol)
         for sample in samples:
             try:
                 tally.add(sample, sample.expected.load(), play(sample))
             except RunError as error:
-                return Outcome(fault=f"The {self.target.half.label} model does not run on {sample.name}: {error}.")
+                fault = f"The {self.target.half.label} model does not run on {sample.name}: {error}."
+                return Comparison(self.evidence, fault=fault)
             if tally.score_so_far > give_up_above:
                 break
-        return tally.outcome(None)
+        return tally.comparison()
 
-    def with_tf32(self) -> Judge:
-        """A judge that gives a candidate's fp32 products only the digits that a GPU gives them by default."""
-        judge = copy.copy(self)
-        judge.executor = replace(self.executor, tf32=True)
-        return judge
-
-    def is_steady(self, probe: Sample) -> bool:
+    def _is_steady(self, probe: Sample) -> bool:
         """Whether the fp32 model gives nearly the same for nearly the same input. If not, no answer is right."""
         if probe not in self._steady:
             feed = probe.feed.load()
             self._steady[probe] = True
             if any(value.dtype.kind == "f" and value.size for each in feed.values() for value in arrays(each)):
                 tally = Tally(self.evidence, self.config.atol)
-                with (
-                    suppress(RunError),
-                    ReferenceRunner(self.reference.model, self.backend, self.target, self.scratch) as runner,
-                ):
+                with suppress(RunError), self.backend.open_reference(self.reference.model) as runner:
                     tally.add(probe, probe.expected.load(), runner.run(stepwise.nudged(feed)))
-                errors = tally.outcome(None).by_sample.get(probe, {}).values()
+                errors = tally.comparison().by_sample.get(probe, {}).values()
                 self._steady[probe] = all(found.relative_l2 <= _UNSTEADY for found in errors)
         return self._steady[probe]
 
-    def _with_rows_matched(self, candidate: ModelProto, samples: Sequence[Sample], plain: Outcome) -> Outcome | None:
-        """The outcome with near ties in selections excused. None if the `plain` outcome stands.
+    def _with_rows_matched(
+        self, candidate: ModelProto, samples: Sequence[Sample], plain: Comparison
+    ) -> Comparison | None:
+        """The comparison with near ties in selections excused. None if the `plain` one stands.
 
         It does if the two models do not select alike, or if the worst sample fails without any near tie.
         """
-        worst = next((check.sample for check in plain.exceeded(binding=True)), None)
+        worst = next((each.sample for each in plain.exceeded(binding=True)), None)
         flow, half = Flow(candidate), self.target.half
         counterparts = selections.counterparts(self._selecting, flow, half)
         theirs = [step.outputs[-1] for step in counterparts]
-        if not theirs or (
-            self.backend.method == "simulated" and selections.rounds_only_later(flow, counterparts, half)
-        ):
+        if not theirs or (self.backend.is_simulated and selections.rounds_only_later(flow, counterparts, half)):
             return None
         tally, pooled = Tally(self.evidence, self.config.atol), selections.nothing_excused()
         force = partial(selections.take_choices_from_inputs, steps=self._selecting)
         with (
-            self.open(candidate, partial(selections.return_also, names=theirs)) as free,
+            self.backend.open(candidate, self.seeds, partial(selections.return_also, names=theirs)) as free,
             self.open_for_measuring(self.reference.model, force) as forced,
         ):
-            matcher = selections.Matcher(free.run, theirs, forced.run, self._selecting, self.config.tolerance)
+            matcher = selections.Matcher(free.run, theirs, forced.run, self._selecting, tolerance_of(self.config))
             if worst and worst.scenario is ONCE and matcher.selects_alike(worst.feed.load()):
                 return None
             scales = self._selection_scales
@@ -168,7 +137,7 @@ class Judge:
                 if sample.is_derived:
                     tally.add_selections(excused, self._outputs_after_selections, sample)
         tally.add_selections(pooled, self._outputs_after_selections, None)
-        return tally.outcome(free.cpu_nodes)
+        return tally.comparison(free.cpu_nodes)
 
     @cached_property
     def _selection_scales(self) -> dict[Step, Scale]:
@@ -189,9 +158,3 @@ class Judge:
             if outputs := [name for name in judged if name in reached]:
                 found[step] = min(outputs, key=self.evidence.limits.__getitem__)
         return found
-
-
-def _with_tf32(products: frozenset[str], then: Instrument | None, model: ModelProto) -> None:
-    tf32.round_factors(model, products)
-    if then:
-        then(model)

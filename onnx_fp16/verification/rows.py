@@ -13,7 +13,6 @@ from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
-from onnx_fp16.verification.reference import ReferenceRunner
 
 
 def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
@@ -22,20 +21,17 @@ def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
     if rows < 2 or sample.scenario is not ONCE:
         return
     feed = sample.feed.load()
-    with (
-        suppress(RunError),
-        ReferenceRunner(judge.reference.model, judge.backend, judge.target, judge.scratch) as runner,
-    ):
+    with suppress(RunError), judge.backend.open_reference(judge.reference.model) as runner:
         for row in range(rows):
             own = feed | {name: feed[name][row : row + 1] for name in batched}
-            expected = OnDisk(runner.run(own), judge.scratch)
+            expected = OnDisk(runner.run(own), judge.backend.scratch)
             counted = {}
             for name, mask in sample.counted.items():
                 whole = sample.expected.shapes.get(name, ())
                 if whole[:1] != (rows,) or expected.shapes.get(name) != (1, *whole[1:]) or not _fits(mask, whole):
                     return
                 counted[name] = np.broadcast_to(mask, whole)[row : row + 1]
-            yield replace(sample, feed=OnDisk(own, judge.scratch), expected=expected, counted=counted)
+            yield replace(sample, feed=OnDisk(own, judge.backend.scratch), expected=expected, counted=counted)
 
 
 def _batch(judge: Judge, sample: Sample) -> tuple[list[str], int]:

@@ -10,19 +10,22 @@ import numpy as np
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface import Interface
+from onnx_fp16.interface.decoding import logits_of
+from onnx_fp16.interface.roles import Role
+from onnx_fp16.interface.states import State, find_states
 from onnx_fp16.report import Stepwise
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, arrays
 from onnx_fp16.samples.cost import cost_of
 from onnx_fp16.samples.on_disk import OnDisk
-from onnx_fp16.samples.scenario import Decoding, Stream, decoding_of
-from onnx_fp16.samples.states import State, find_states
-from onnx_fp16.samples.synthetic.roles import Input
+from onnx_fp16.samples.scenario import Decoding, Recurrence
 from onnx_fp16.targets import HalfType
+from onnx_fp16.verification.compare.error import relative_error
 
 DECODED_TOKENS = 32
 
 _WINDOW_ENDS = (16, 128, 1024, 2048, 3072, 4096)
-_STREAM_SECONDS = 12.0  # Nominal ones, for all steps together.
+_RECURRENCE_SECONDS = 12.0  # Nominal ones, for all steps together.
 _FEWEST_STEPS_FOR_A_GUESS = 128
 _NUDGE = 1e-5
 _CHAOTIC = 100  # An fp32 model that amplifies a nudge this much has no trajectory that a candidate could follow.
@@ -32,7 +35,7 @@ _CHAOTIC = 100  # An fp32 model that amplifies a nudge this much has no trajecto
 class Rollout:
     """A run of many steps, with what the fp32 model gives for it."""
 
-    scenario: Stream | Decoding
+    scenario: Recurrence | Decoding
     feed: Feed
     expected: Outputs
     is_certain: bool
@@ -48,44 +51,43 @@ class Rollout:
 
 
 def find_rollouts(
-    flow: Flow, half: HalfType, inputs: Sequence[Input], run: RunModel, samples: Sequence[tuple[OnDisk, OnDisk]]
+    flow: Flow, half: HalfType, interface: Interface, run: RunModel, samples: Sequence[tuple[OnDisk, OnDisk]]
 ) -> tuple[list[Rollout], list[str]]:
     """The rollouts, and a note for each that could not be made. Each sample is a feed and its outputs."""
-    if len(inputs) < 2:
+    if len(interface.inputs) < 2 and not any(spec.role is Role.STATE for spec in interface.inputs):
         return [], []
     shapes = [feed.shapes | outputs.shapes for feed, outputs in samples]
     # The smallest sample is the quickest, and leaves a decoder the most positions.
     smallest = min(samples, key=lambda sample: sample[1].elements)
     feed, outputs = (stored.load() for stored in smallest)
-    states = find_states(flow, inputs, shapes, run, feed, outputs)
+    states = find_states(flow, interface, shapes, run, feed, outputs)
     certain = [state for state in states if state.is_certain]
 
-    def stream(chosen: list[State], is_certain: bool) -> Rollout | None:
-        steps = _STREAM_SECONDS / cost_of(flow, half, smallest[0].shapes).seconds
+    def recurrence(chosen: list[State], is_certain: bool) -> Rollout | None:
+        steps = _RECURRENCE_SECONDS / cost_of(flow, half, smallest[0].shapes).seconds
         if not is_certain and steps < _FEWEST_STEPS_FOR_A_GUESS:
             return None
         alike = (stored.load() for stored, _ in samples if stored.shapes == smallest[0].shapes)
-        return _stream(chosen, int(steps), run, feed, outputs, list(alike), is_certain)
+        return _recur(chosen, int(steps), run, feed, outputs, list(alike), is_certain)
 
     rollouts, notes = [], []
     has_cache = any(state.grows for state in certain)
     if certain:
-        found = _decode(inputs, certain, run, feed, outputs) if has_cache else stream(certain, True)
+        found = _decode(interface, certain, run, feed, outputs) if has_cache else recurrence(certain, True)
         if found:
             rollouts.append(found)
         else:
             pair = f"{certain[0].output!r} seems to come back as {certain[0].input!r}"
             notes.append(f"{pair}, but the fp32 model gives no steady result that way, so single steps were checked.")
-    if len(states) > len(certain) and not has_cache and (found := stream(states, False)):
+    if len(states) > len(certain) and not has_cache and (found := recurrence(states, False)):
         rollouts.append(found)
     return rollouts, notes
 
 
-def _decode(
-    inputs: Sequence[Input], states: list[State], run: RunModel, feed: Feed, outputs: Outputs
-) -> Rollout | None:
-    decoding = decoding_of(inputs, {state.input: state.output for state in states}, feed, outputs)
-    decoding = replace(decoding, steps=DECODED_TOKENS)
+def _decode(interface: Interface, states: list[State], run: RunModel, feed: Feed, outputs: Outputs) -> Rollout | None:
+    cache = {state.input: state.output for state in states}
+    watched = [name for name, value in outputs.items() if isinstance(value, np.ndarray) and name not in cache.values()]
+    decoding = Decoding(cache, watched, interface, logits_of(interface, cache, feed, outputs), DECODED_TOKENS)
     steps = []
     with suppress(RunError):  # The model may have fewer positions left.
         for step in decoding.each_step(run, feed):
@@ -94,11 +96,11 @@ def _decode(
             steps.append(step)
     if len(steps) < 2 or not decoding.watched:
         return None
-    tokens = [step[decoding.logits].argmax(-1) for step in steps] if decoding.logits else []
+    tokens = [step[decoding.logits].argmax(-1)[:, None] for step in steps] if decoding.logits else []
     return Rollout(replace(decoding, steps=len(steps), tokens=tokens), feed, decoding.joined(steps), True)
 
 
-def _stream(
+def _recur(
     states: list[State],
     steps: int,
     run: RunModel,
@@ -114,18 +116,18 @@ def _stream(
     watched = [name for name in results if name not in internal] or results
     ends = [end for end in _WINDOW_ENDS if end <= steps] or [_WINDOW_ENDS[0]]
     other_feeds = [{name: value for name, value in each.items() if name not in pairs} for each in alike]
-    stream = Stream(pairs, watched, ends, other_feeds)
+    recurrence = Recurrence(pairs, watched, ends, other_feeds)
 
-    # A stream starts from zero, where a state has furthest to go. Some states, such as a variance, cannot.
+    # A recurrence starts from zero, where a state has furthest to go. Some states, such as a variance, cannot.
     for start in (feed | {name: np.zeros_like(feed[name]) for name in pairs}, feed):
         with suppress(RunError):
-            expected = stream.play(run, start)
-            steady = _steady_windows(expected, stream.play(run, nudged(start)))
+            expected = recurrence.play(run, start)
+            steady = _steady_windows(expected, recurrence.play(run, nudged(start)))
             if steady and steady < len(ends):
-                stream = replace(stream, window_ends=ends[:steady], other_feeds=())
-                expected = stream.play(run, start)
+                recurrence = replace(recurrence, window_ends=ends[:steady], other_feeds=())
+                expected = recurrence.play(run, start)
             if steady:
-                return Rollout(stream, start, expected, is_certain)
+                return Rollout(recurrence, start, expected, is_certain)
     return None
 
 
@@ -149,18 +151,18 @@ def _steady_windows(expected: Outputs, changed: Outputs) -> int:
             if has_exploded or window.shape != other.shape:
                 yield False
             else:
-                yield bool(np.linalg.norm(other - window) <= _CHAOTIC * _NUDGE * np.linalg.norm(window.astype(float)))
+                yield relative_error(window, other) <= _CHAOTIC * _NUDGE
 
     return min([*each_window(name), False].index(False) for name in expected)
 
 
 def loudest_level(windows: object) -> float:
-    """The root mean square of a stream's largest window. Beside a signal that dies away, any error would be large."""
+    """The root mean square of the largest window. Beside a signal that dies away, any error would be large."""
     floats = [window[np.isfinite(window)] for window in arrays(windows) if window.dtype.kind == "f"]
     return max((float(np.sqrt(np.mean(np.square(each, dtype=float)))) for each in floats if each.size), default=0.0)
 
 
-def describe(scenario: Stream | Decoding, error: float, expected: Outputs, actual: Outputs) -> Stepwise:
+def describe(scenario: Recurrence | Decoding, error: float, expected: Outputs, actual: Outputs) -> Stepwise:
     """What the report says of a rollout."""
     found = Stepwise(scenario.steps, dict(scenario.states), error)
     if not isinstance(scenario, Decoding) or not scenario.logits:

@@ -16,6 +16,7 @@ from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.simulation.taps import Taps, flat
 from onnx_fp16.storage.stats import MASK_MAGNITUDE
+from onnx_fp16.verification.compare.error import relative_error
 from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
 
@@ -35,11 +36,7 @@ def trace_errors(judge: Judge, candidate: Flow, sample: Sample) -> dict[str, flo
             errors[name] = math.inf
         elif reference is not None and np.isfinite(sketch[0]):
             ordinary = np.abs(reference[1:]) < MASK_MAGNITUDE
-            wanted, got = reference[1:][ordinary].astype(float), sketch[1:][ordinary].astype(float)
-            floor = max(judge.config.atol, 1e-30) * math.sqrt(_SPREAD)
-            errors[name] = float(
-                np.nan_to_num(np.linalg.norm(got - wanted), nan=np.inf) / max(float(np.linalg.norm(wanted)), floor)
-            )
+            errors[name] = relative_error(reference[1:][ordinary], sketch[1:][ordinary], judge.config.atol)
     return errors
 
 
@@ -71,7 +68,7 @@ def _sketches(judge: Judge, flow: Flow, sample: Sample) -> dict[str, np.ndarray]
     values = [name for name in flow.producer if flow.types.get(name) in (FLOAT, judge.target.half.tensor_type)]
     taps = Taps(dict.fromkeys(values, _sketch))
     with judge.open_for_measuring(flow.model, taps.attach) as runner:
-        return taps.read(runner, sample.feed.load())
+        return taps.read(runner.run, sample.feed.load())
 
 
 def _sketch(build: edit.Builder, value: str) -> list[tuple[str, int]]:

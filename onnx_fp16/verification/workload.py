@@ -55,7 +55,7 @@ def _measure(judge: Judge, flow: Flow, samples: Sequence[Sample], sized: Sequenc
     elements: dict[str, float] = defaultdict(float)
     with judge.open_for_measuring(flow.model, taps.attach) as runner:
         for sample in samples:
-            read = taps.read(runner, sample.feed.load())
+            read = taps.read(runner.run, sample.feed.load())
             extents = {name: Extent(*map(float, read[name])) for name in multiplied & read.keys() if read[name][0] >= 0}
             for step in steps:
                 if extents.keys() >= set(operands(step)):  # Not so in a branch that was not taken.

@@ -75,7 +75,7 @@ def test_warm_up_runs_are_made_but_not_counted(monkeypatch):
 
 def test_speed_ups_are_against_the_first_model_and_overlaps_are_pointed_out():
     rows = [("a", 0.004, 0.003, 0.005), ("b\x1b[2J", 0.001, 0.001, 0.002), ("c", 0.005, 0.004, 0.006)]
-    text = latency_summary(Benchmark("cuda", "", "", [Latency(*row, 250, 10, []) for row in rows], []))
+    text = latency_summary(Benchmark("", "", [Latency(*row, 250, 10, []) for row in rows], []))
     assert re.findall(r"[\d.]+x", text) == ["1.00x", "4.00x", "0.80x"]
     assert re.findall(r"spreads of (.*) overlap", text) == ["a and c"]
     assert "\x1b" not in text

@@ -19,8 +19,8 @@ from onnx_fp16.runtime.executor import Executor, Installation
 from onnx_fp16.runtime.feeds import declared_types, retyped
 from onnx_fp16.runtime.portable import Portable
 from onnx_fp16.simulation import tf32
+from onnx_fp16.simulation.adapters import spell_out
 from onnx_fp16.simulation.rounding import simulate
-from onnx_fp16.simulation.stand_ins import spell_out
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.storage.reader import load

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnx_fp16 import ConversionWarning, InputError, pad_batch
-from onnx_fp16.simulation.runner import Runner
+from onnx_fp16.runtime.runner import Runner
 from tests.evaluation.models import FP32, byte_data, byte_lstm, classifier, encoder, inputs, tokens
 from tests.kit import normal, parse, run, save
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnx_fp16 import InputError, VerificationError, evaluate
-from onnx_fp16.simulation.runner import Runner
+from onnx_fp16.runtime.runner import Runner
 from tests.evaluation.models import (
     FP32,
     SIMULATED,

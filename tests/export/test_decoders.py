@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnx_fp16 import InputError, optimize
-from onnx_fp16.samples.dealing import whole_feed
+from onnx_fp16.interface.decoding import first_feed
 from onnx_fp16.samples.graph_file import GraphFile
 from tests.export import tiny_models
 from tests.export.helpers import FLOAT, FLOAT16, assert_greedy, axes, distance, documented, run, types
@@ -49,7 +49,8 @@ def test_a_decoder_has_optimums_names_in_order_and_an_fp16_cache(llama):
 
 
 def test_tokens_alone_make_a_whole_first_step(llama):
-    feed = whole_feed(GraphFile(llama[1] / "onnx/model_fp16.onnx"), {"input_ids": PROMPTS})
+    graph = GraphFile(llama[1] / "onnx/model_fp16.onnx")
+    feed = graph.feed(first_feed(graph.interface, {"input_ids": PROMPTS}))
 
     assert feed["position_ids"][-1].tolist() == list(range(7))
     assert (feed["past_key_values.1.value"].shape, feed["past_key_values.1.value"].dtype) == ((5, 1, 0, 16), "float16")

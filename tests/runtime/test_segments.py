@@ -8,7 +8,6 @@ from onnx_fp16.runtime import segments
 from onnx_fp16.runtime.executor import Executor
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import scratch_space
-from onnx_fp16.verification import loading
 from tests.kit import matrix, normal, parse
 
 LAYERS, WIDTH = 12, 64
@@ -59,12 +58,7 @@ def test_segments_bound_what_is_loaded_and_change_no_figure(case, convert, monke
         return really_open(executor, portable, **options)
 
     monkeypatch.setattr(Executor, "open", open_session)
-    for module, name in (
-        (segments, "SEGMENT_BYTES"),
-        (segments, "_SMALLEST_SEGMENT_BYTES"),
-        (loading, "SEGMENT_BYTES"),
-    ):
-        monkeypatch.setattr(module, name, budget)
+    monkeypatch.setenv("ONNX_FP16_SEGMENT_BYTES", str(budget))
     in_parts, report_in_parts = convert(model, feeds, probes=False)
 
     assert max(loaded) < 5 * WIDTH**2
@@ -85,7 +79,7 @@ def test_a_container_with_little_memory_gets_smaller_segments(monkeypatch):
 def test_a_segment_declares_the_ranks_of_what_it_is_fed_and_the_lengths_of_sizes():
     """onnxruntime's optimiser crashes on some graphs whose inputs have no rank."""
     with scratch_space() as scratch:
-        *_, last = segments.cut_at(load(resized()[0], scratch).model, [37])
+        *_, last = segments.cut_at(load(resized()[0], scratch).model, [37]).stages
     feed = {"sizes": np.array([4, WIDTH]), f"h{LAYERS - 1}": normal(4, WIDTH)}
     declared = {value.name: declared_shape(value) for value in last.model_for(last.outline(feed)).graph.input}
     assert declared == {"sizes": (2,), f"h{LAYERS - 1}": (None, None)}

@@ -7,7 +7,7 @@ from onnx_fp16 import InputError, optimize
 from onnx_fp16.samples.file_batches import file_batches
 from onnx_fp16.samples.preprocessing import Preprocessor
 from onnx_fp16.samples.readers.audio import read_audio
-from onnx_fp16.samples.readers.texts import read_texts
+from onnx_fp16.samples.readers.tables import read_texts
 from tests.export import tiny_models
 
 Image = pytest.importorskip("PIL.Image", reason=tiny_models.NEEDS_EXTRA)
@@ -43,7 +43,7 @@ def test_a_record_with_two_texts_is_a_pair(tmp_path):
         ("a.txt", "text".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.txt", b"\n \n", "holds no text"),
         ("a.jsonl", b'"fine"\n{broken', "line 2 is not JSON"),
-        ("a.jsonl", b'{"review": "good"}', "line 1 has no text"),
+        ("a.jsonl", b'{"remark": "good"}', "line 1 has no text"),
     ],
 )
 def test_unreadable_texts_are_explained(name, content, message, tmp_path):

@@ -3,9 +3,9 @@
 import numpy as np
 
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface import Interface
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import make_probes
-from onnx_fp16.samples.synthetic.roles import describe_inputs
 from onnx_fp16.storage.scratch import scratch_space
 from onnx_fp16.targets import CUDA
 from tests.kit import matrix, normal, parse
@@ -16,7 +16,7 @@ def probes(model, *samples):
     flow = Flow(model)
     with scratch_space() as scratch:
         stored = [OnDisk(feed, scratch) for feed in samples]
-        made = make_probes(flow, CUDA.half, describe_inputs(flow), runner(model), stored, ())
+        made = make_probes(flow, CUDA.half, Interface(flow).inputs, runner(model), stored, ())
         return {probe.change.level or probe.change.span: probe.feed for probe in made}
 
 

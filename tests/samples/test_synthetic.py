@@ -4,6 +4,7 @@ import pytest
 from onnx_fp16 import ConversionWarning, InputError
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface import Interface
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from tests.kit import matrix, normal, parse, run
 
@@ -26,7 +27,7 @@ def runner(model):
 
 
 def feeds(model, **shapes):
-    return [feed for feed, _ in Synthesiser(Flow(model), shapes).samples(runner(model))]
+    return [feed for feed, _ in Synthesiser(Flow(model), Interface(Flow(model)), shapes).samples(runner(model))]
 
 
 def test_tokens_are_seeded_within_the_table_mostly_low_and_padded():
@@ -87,7 +88,7 @@ def test_an_absurd_size_is_refused(convert):
 def test_a_costly_decoder_gets_a_small_latent():
     text = """(float[1,4,H,W] z) => (float[1,?,?,?] y) { h = Conv(z, a) u = Resize(h, "", up) y = Conv(u, b) }"""
     model = parse(text, a=normal(256, 4, 1, 1), b=normal(256, 256, 3, 3), up=[1.0, 1.0, 8.0, 8.0])
-    first, _ = next(Synthesiser(Flow(model), {}).samples(lambda feed: {}))
+    first, _ = next(Synthesiser(Flow(model), Interface(Flow(model)), {}).samples(lambda feed: {}))
     assert first["z"].shape == (1, 4, 16, 16)
 
 

@@ -27,7 +27,7 @@ def test_every_tool_follows_the_type(convert, cli, tmp_path):
 
 
 def test_a_tolerance_that_was_asked_for_wins_even_if_it_is_the_default(convert):
-    assert OptimizationConfig(**BF16).tolerance == 0.01
+    assert convert(*dense(), **BF16)[1].tolerance == 0.08
     assert convert(*dense(), **BF16, tolerance=0.01)[1].tolerance == 0.01
     with pytest.raises(VerificationError):
         convert(*dense(), **BF16, tolerance=1e-3, repair=False)

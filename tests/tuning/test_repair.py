@@ -3,17 +3,10 @@ import re
 from collections import Counter
 
 import numpy as np
-import onnx
 import pytest
 
 from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, progress, verify
-from onnx_fp16.errors import RunError
 from onnx_fp16.report.text import summary
-from onnx_fp16.simulation.runner import Runner
-from onnx_fp16.tuning.bench import Bench
-from onnx_fp16.tuning.pieces import Piece
-from onnx_fp16.verification import verdict
-from onnx_fp16.verification.loading import Loading
 from tests.kit import dense, matrix, normal, parse, runs_in, stored
 
 FEEDS = [{"x": normal(4, 48, seed=seed)} for seed in range(3)]
@@ -86,33 +79,6 @@ def test_a_narrow_pass_whose_error_lies_in_its_layers_costs_one_run(convert):
     assert "Next: Ship it." in summary(report)
 
 
-@pytest.mark.parametrize(
-    ("culprit", "share_of_tolerance"),
-    [(CANCELLING, 2), (CANCELLING, 0.6), ("out = Identity(h4)", 0.6)],
-    ids=["failure", "narrow pass that is widened", "narrow pass that stays"],
-)
-def test_only_the_file_that_is_kept_is_loaded_as_written(convert, monkeypatch, culprit, share_of_tolerance):
-    source = chain(culprit, offset=24.0)
-    tolerance = convert(source, FEEDS, repair=False, tolerance=0.1)[1].error / share_of_tolerance
-    loaded, really_load = [], verdict.load_as_written
-
-    def load(judge, file, flow):
-        loaded.append(file.path.read_bytes())
-        return really_load(judge, file, flow)
-
-    monkeypatch.setattr(verdict, "load_as_written", load)
-    model, _ = convert(source, FEEDS, tolerance=tolerance, probes=False)
-    assert list(map(onnx.load_from_string, loaded)) == [model]
-
-
-def test_a_narrow_pass_that_does_not_load_as_written_fails(convert, monkeypatch):
-    source = chain("out = Identity(h4)")
-    tolerance = convert(source, FEEDS, repair=False)[1].error / 0.6
-    monkeypatch.setattr(verdict, "load_as_written", lambda *_: Loading(fault="The model does not load."))
-    with pytest.raises(VerificationError, match="does not load"):
-        convert(source, FEEDS, tolerance=tolerance, probes=False)
-
-
 def test_without_repair_it_fails_and_writes_nothing(tmp_path):
     with pytest.raises(VerificationError) as raised:
         optimize(chain(CANCELLING), tmp_path / "out.onnx", OptimizationConfig(repair=False), samples=FEEDS)
@@ -137,11 +103,6 @@ def test_the_budget_is_kept_and_a_mostly_fp32_result_is_warned_of(convert, budge
     assert (report.repair_runs <= budget, report.fp16_flop_share) == (True, 0)
 
 
-def test_an_error_that_varies_between_samples_is_a_greater_risk():
-    assert Piece((), 0.4).risk(0) == pytest.approx(0.4**2)
-    assert Piece((), 0.4, spread=4).risk(0) == pytest.approx(1.6**2)
-
-
 def long_chain():
     lines = [f"a{n} = MatMul(h{n}, w{n % 3}) t{n} = Tanh(a{n}) h{n + 1} = Add(t{n}, h0)" for n in range(24)]
     lines[20] = "[up] high = Add(h20, far) [down] out = Sub(high, far) h21 = Add(out, h0)"
@@ -149,34 +110,40 @@ def long_chain():
     return parse(text, far=500.0, **{f"w{n}": matrix(seed=n) for n in range(3)})
 
 
-@pytest.mark.parametrize("settings", [{}, {"half_io": ["h0", "h5"]}, {"target": "webgpu"}])
-def test_a_trial_in_stretches_scores_as_the_whole_model_does(convert, monkeypatch, settings):
-    pairs, in_stretches = [], Bench.outcome
-
-    def both(bench, plan, samples, give_up_above):
-        whole = bench.judge.compare(bench._apply(bench.planner.flow.model, plan), samples, give_up_above)
-        pairs.append((in_stretches(bench, plan, samples, give_up_above).score, whole.score))
-        assert len(bench._stretches._stretches) > 4
-        return whole
-
-    monkeypatch.setattr(Bench, "outcome", both)
-    assert {"down", "up"} <= set(
-        repaired(convert(long_chain(), [{"h0": feed["x"]} for feed in FEEDS], probes=False, **settings)[1])
+@pytest.mark.parametrize("settings", [{}, {"half_io": ["h0", "h5"]}])
+def test_a_search_in_segments_ends_where_one_on_the_whole_model_does(convert, settings):
+    """The other converter takes only whole models."""
+    feeds = [{"h0": feed["x"]} for feed in FEEDS]
+    own, whole = (
+        convert(long_chain(), feeds, probes=False, converter=converter, **settings)[1]
+        for converter in ("native", "onnxconverter-common")
     )
-    assert len(pairs) > 5 and all(own == whole for own, whole in pairs)
+    assert {"down", "up"} <= set(repaired(own))
+    assert (repaired(own), own.repair_runs, own.error) == (repaired(whole), whole.repair_runs, whole.error)
 
 
-def test_one_row_of_a_batch_stands_in_for_it(convert, monkeypatch):
-    monkeypatch.setattr("onnx_fp16.tuning.gauges._WORTH_SHRINKING", 0)
-    rows, outcome = Counter(), Bench.outcome
+def test_a_costly_model_is_searched_on_single_rows_of_its_batches(convert):
+    text = """(float[N,64,512] x) => (float[N,64,512] y) {
+        a = MatMul(x, w) t = Tanh(a) [up] u = Add(t, far) [down] d = Sub(u, far) b = MatMul(d, v) y = Tanh(b) }"""
+    source, rows = parse(text, w=matrix(512, 512), v=matrix(512, 512, seed=2), far=500.0), Counter()
 
-    def counted(bench, plan, samples, give_up_above):
-        rows.update(sample.feed.shapes["h0"][0] for sample in samples)
-        return outcome(bench, plan, samples, give_up_above)
+    def error(expected, actual):
+        rows[len(expected)] += 1
+        return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
-    monkeypatch.setattr(Bench, "outcome", counted)
-    assert repaired(convert(long_chain(), [{"h0": feed["x"]} for feed in FEEDS])[1]) == ["down", "up"]
-    assert rows[1] > rows[4] > 0
+    _, report = convert(source, [{"x": normal(4, 64, 512)}], probes=False, output_tolerances={"y": error})
+    assert repaired(report) == ["down", "up"]
+    assert min(rows[1], rows[4]) > 0
+
+
+def test_a_scaled_stream_is_given_up_if_no_repair_mends_what_it_does(convert):
+    """The mean that the normalisation also returns would be that of the scaled stream."""
+    text = """(float[N,48] x) => (float[N,48] y, float[N,1] mean) {
+        a = MatMul(x, w) b = MatMul(x, v) stream = Add(a, b) y, mean = LayerNormalization(stream, gain) }"""
+    source = parse(text, w=matrix() * 2e4 + 500, v=matrix(seed=2) * 2e4, gain=np.ones(48, np.float32))
+    _, report = convert(source, FEEDS)
+    assert (report.verdict, "rescale_streams" in report.optimizations) == ("passed", False)
+    assert any("scaling of streams was left out" in note for note in report.notes)
 
 
 def test_progress_shows_the_best_so_far_and_the_time_left(convert):
@@ -206,15 +173,7 @@ def test_a_model_that_amplifies_errors_on_some_samples_is_warned_of(convert, gai
     assert any("amplifies a rounding error" in warning for warning in report.warnings) == is_warned
 
 
-def test_a_stretch_that_does_not_load_leaves_the_search_to_the_whole_model(convert, monkeypatch):
-    def refuse(*_):
-        raise RunError("it does not load")
-
-    monkeypatch.setattr("onnx_fp16.verification.judge.Judge.open_beside_others", refuse)
-    assert repaired(convert(chain(CANCELLING), FEEDS)[1]) == ["down", "up"]
-
-
-def test_a_margin_that_is_too_dear_is_given_up_only_in_part(convert):
+def test_a_margin_that_is_too_costly_is_given_up_only_in_part(convert):
     """Half of the tolerance needs the layers in fp32, and three quarters need only the nodes between them."""
     layers = " ".join(f"a{n} = MatMul(h{n}, w{n}) h{n + 1} = Tanh(a{n})" for n in range(8))
     weights = {f"w{n}": matrix(seed=n) for n in range(8)}
@@ -230,25 +189,7 @@ def test_a_margin_that_is_too_dear_is_given_up_only_in_part(convert):
     assert report.error <= 0.75 * report.tolerance and report.fp16_flop_share > 0.5
 
 
-def test_no_stretch_ends_among_the_scores_of_a_long_attention(convert, monkeypatch):
-    block = """p{0} = MatMul(h{0}, w) t{0} = Transpose(p{0}) s{0} = MatMul(p{0}, t{0}) a{0} = Tanh(s{0})
-        b{0} = Neg(a{0}) c{0} = Erf(b{0}) d{0} = Softmax(c{0}) m{0} = MatMul(d{0}, h{0}) h{1} = Add(m{0}, h{0})"""
-    blocks = " ".join(block.format(n, n + 1) for n in range(0, 2)) + " k0 = Neg(h2) "
-    tail = " ".join(f"k{n + 1} = Tanh(k{n})" for n in range(40))
-    text = f"(float[N,48] h0) => (float[N,48] y) {{ {blocks} {tail} [up] u = Add(k40, far) [down] y = Sub(u, far) }}"
-    largest, really_run = [], Runner.run
-
-    def run(runner, feed, *arguments):
-        largest.extend(value.size for value in feed.values())
-        return really_run(runner, feed, *arguments)
-
-    monkeypatch.setattr(Runner, "run", run)
-    _, report = convert(parse(text, w=matrix(), far=500.0), [{"h0": normal(600, 48)}], probes=False)
-    assert {"down", "up"} <= set(repaired(report))
-    assert max(largest) == 600 * 48
-
-
-def test_a_gate_that_one_sample_fails_is_searched_on_that_sample(convert, monkeypatch):
+def test_a_gate_that_one_sample_fails_is_repaired(convert):
     """One faint channel is lost, which the norm over all channels does not show."""
     scales, offsets = np.ones(48, np.float32), np.zeros(48, np.float32)
     scales[0], offsets[0] = 0.025, 200
@@ -258,12 +199,4 @@ def test_a_gate_that_one_sample_fails_is_searched_on_that_sample(convert, monkey
     feeds = [{"x": normal(16, 48, seed=seed)} for seed in range(6)]
     with pytest.raises(VerificationError, match="the samples taken together: channel 0"):
         convert(source, feeds, repair=False)
-    counts, outcome = Counter(), Bench.outcome
-
-    def counted(bench, plan, samples, give_up_above):
-        counts[len(samples)] += 1
-        return outcome(bench, plan, samples, give_up_above)
-
-    monkeypatch.setattr(Bench, "outcome", counted)
     assert {"down", "up"} <= set(repaired(convert(source, feeds, probes=False)[1]))
-    assert counts[1] + counts[2] > len(feeds)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data.batch import Data, Options
 from onnx_fp16.evaluation.data.images import image_data
@@ -24,6 +25,7 @@ def check_source(source: Any) -> None:
             raise InputError(f"The data must be a path or an iterable, not {type(source).__name__}.")
         return
     path = Path(source)
+    files.note_read(path)
     if not path.exists():
         raise InputError(f"{path}: there is no such file or folder.")
     if not path.is_dir() and path.suffix.lower() not in (".npz", *tables.SUFFIXES):

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.evaluation.data.batch import Batch
-from onnx_fp16.evaluation.interface import Interface
+from onnx_fp16.interface import Interface
 from onnx_fp16.samples.readers.npz import Rows, open_npz
 
 _TARGET_KEYS = {"labels": "labels", "label": "labels", "soft_labels": "soft_labels", "soft_label": "soft_labels"}
@@ -26,11 +26,11 @@ def split(values: Mapping[str, Any], interface: Interface, size: int, name: str 
     keys = {key: _TARGET_KEYS.get(str(key).strip().lower()) for key in values}
     targets = {kind: as_array(key, values[key]) for key, kind in keys.items() if kind}
     inputs = {
-        key: as_array(key, value) if key in interface.inputs else value
+        key: as_array(key, value) if key in interface.tensors else value
         for key, value in values.items()
         if key in interface.feedable or not keys[key]
     }
-    if any(key not in inputs for key in interface.inputs):
+    if any(key not in inputs for key in interface.tensors):
         interface.feed(inputs)  # Says what is missing.
     if unused := [str(key) for key in inputs if key not in interface.feedable]:
         warn(f"Ignored, as neither inputs of the model nor `labels` or `soft_labels`: {', '.join(unused)}.")
@@ -69,7 +69,7 @@ def _row_axes(inputs: Mapping[str, Any], interface: Interface) -> tuple[int, dic
     if main is None or (first := interface.batch_axis(main)) is None or inputs[main.name].ndim <= first:
         return 1, {}
     rows, axes = inputs[main.name].shape[first], {}
-    for name, spec in interface.inputs.items():
+    for name, spec in interface.tensors.items():
         axis = interface.batch_axis(spec)
         if axis is None or name not in inputs or inputs[name].ndim <= axis:
             continue

@@ -1,10 +1,11 @@
 """Labels for object detection in COCO's format."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from io import StringIO
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,12 @@ Found = tuple[np.ndarray, np.ndarray, np.ndarray]
 class Annotations:
     def __init__(self, path: Path, content: dict[str, Any], folder: Path, class_names: Mapping[int, str]) -> None:
         self._path, self._content = path, content
-        by_name = {file.name: file for file in images_in(folder, "**/*")}
         with explained(f"{path} is not in COCO's format"):
-            named = {image["id"]: Path(image["file_name"]).name for image in content["images"]}
+            named = {image["id"]: PureWindowsPath(image["file_name"]).parts for image in content["images"]}
             categories = {key(category["name"]): category["id"] for category in content["categories"]}
             for number, box in enumerate(content["annotations"], 1):
                 box.update({"iscrowd": 0, "area": box["bbox"][2] * box["bbox"][3], **box, "id": number})
-        self.files = {number: by_name[name] for number, name in named.items() if name in by_name}
+        self.files = _files_named(named, folder, path)
         """By their ids."""
         if not self.files:
             raise InputError(f"{folder} holds none of the images that {path.name} names.")
@@ -74,3 +74,33 @@ class Annotations:
             scoring.accumulate()
             scoring.summarize()
         return float(scoring.stats[0]) if scoring.stats[0] >= 0 else None
+
+
+def _files_named(named: Mapping[Any, tuple[str, ...]], folder: Path, labels: Path) -> dict[Any, Path]:
+    """The image for each id, whose `file_name` is given in its parts.
+
+    That is a path from the folder or from the labels. Failing that, COCO leaves the first folders open, so either of
+    the two paths may be the end of the other.
+    """
+    by_name = defaultdict(list)
+    for file in images_in(folder, "**/*"):
+        by_name[file.name].append(file)
+    found: dict[Any, Path] = {}
+    ids: dict[Path, Any] = {}
+    for number, parts in named.items():
+        alike = by_name[parts[-1]] if parts else []
+        exact = (home.joinpath(*parts) for home in (folder, labels.parent))
+        fitting = [file for file in exact if file in alike][:1] or [
+            file
+            for file in alike
+            if all(a == b for a, b in zip(parts[::-1], file.relative_to(folder).parts[::-1], strict=False))
+        ]
+        if len(fitting) > 1:
+            raise InputError(
+                f"{labels.name} names {'/'.join(parts)!r}, which may be {fitting[0]} or {fitting[1]}. Give its whole path."
+            )
+        if fitting and named[ids.setdefault(fitting[0], number)] != parts:
+            raise InputError(f"{labels.name} has two images that may be {fitting[0]}. Follow its paths.")
+        if fitting:
+            found[number] = fitting[0]
+    return found

@@ -54,7 +54,7 @@ def _batches(files: list[Path], folder: Path, subject: Subject, size: int) -> It
 
 def preparation(subject: Subject) -> Callable[[Path], Feed]:
     interface, preprocessor = subject.interface, subject.preprocessor("image")
-    spec = interface.inputs.get("pixel_values", interface.main)
+    spec = interface.tensors.get("pixel_values", interface.main)
     if spec is None or len(spec.shape) != 4:
         raise InputError(f"{subject.name} has no input of rank 4, so it does not take images. Give .npz feeds.")
     channels_last = spec.shape[3] in _CHANNELS and spec.shape[1] not in _CHANNELS

@@ -14,8 +14,8 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data.arrays import as_array, npz_batches, split
 from onnx_fp16.evaluation.data.batch import Batch, Options, chunks
 from onnx_fp16.evaluation.data.texts import text_batches
-from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.evaluation.subject import Subject
+from onnx_fp16.interface import Interface
 from onnx_fp16.samples.readers.columns import Example, find_columns
 
 Item = Path | Example | dict[str, Any]
@@ -52,8 +52,8 @@ def _understood(item: Any, name: str, interface: Interface, options: Options) ->
     labels = {}
     if isinstance(item, tuple | list) and len(item) == 2:
         item, labels = item[0], {"labels": item[1]}
-    if len(interface.inputs) == 1 and hasattr(item, "shape") and not isinstance(item, str):
-        item = dict.fromkeys(interface.inputs, item)
+    if len(interface.tensors) == 1 and hasattr(item, "shape") and not isinstance(item, str):
+        item = dict.fromkeys(interface.tensors, item)
     if isinstance(item, str):
         return Example(name, item, labels.get("labels"))
     if not isinstance(item, Mapping):
@@ -62,11 +62,11 @@ def _understood(item: Any, name: str, interface: Interface, options: Options) ->
             "alone or in a pair with its labels."
         )
     record = {**item, **labels}
-    if not any(key in interface.inputs for key in record) and any(isinstance(value, str) for value in item.values()):
+    if not any(key in interface.tensors for key in record) and any(isinstance(value, str) for value in item.values()):
         columns = find_columns(list(record), options.columns)
         if columns:
             return columns.example(record, name)
-    return {key: as_array(key, value) if key in interface.inputs else value for key, value in record.items()}
+    return {key: as_array(key, value) if key in interface.tensors else value for key, value in record.items()}
 
 
 def _kind(item: Item, interface: Interface) -> tuple[Any, ...]:
@@ -84,7 +84,7 @@ def _kind(item: Item, interface: Interface) -> tuple[Any, ...]:
 def _stacked(rows: list[dict[str, Any]], interface: Interface) -> dict[str, Any]:
     stacked = {}
     for key, first in rows[0].items():
-        spec = interface.inputs.get(key)
+        spec = interface.tensors.get(key)
         if spec and first.ndim == len(spec.shape):  # A setting, such as a sampling rate.
             if not all(np.array_equal(row[key], first) for row in rows):
                 raise InputError(f"{key!r} differs between rows, but has no batch axis. Give whole batches.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnx_fp16.errors import InputError
-from onnx_fp16.samples.readers.records import records
+from onnx_fp16.samples.readers.tables import records
 
 _ID = ("_id", "id")
 _GRADE = ("relevance", "score", "label")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnx_fp16.errors import InputError
-from onnx_fp16.samples.readers.records import records
+from onnx_fp16.samples.readers.tables import records
 
 _NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 

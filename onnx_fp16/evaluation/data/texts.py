@@ -9,8 +9,7 @@ import numpy as np
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data.batch import Batch, chunks
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.samples.dealing import whole_feed
-from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.interface.decoding import first_feed
 from onnx_fp16.samples.readers.columns import Example
 
 
@@ -21,15 +20,13 @@ def text_batches(examples: Iterable[Example], subject: Subject, size: int) -> It
             f"Texts need a tokenizer, and {subject.name} has none beside it or one folder up. "
             "Put its tokenizer files there, or give .npz feeds."
         )
-    if "input_ids" not in interface.inputs:
+    if "input_ids" not in interface.tensors:
         raise InputError(f"{subject.name} has no input 'input_ids' for a tokenizer to fill. Give .npz feeds.")
-    length = interface.inputs["input_ids"].shape[-1]
+    length = interface.tensors["input_ids"].shape[-1]
     if isinstance(length, int):
         preprocessor.max_tokens = length
-    if "attention_mask" not in interface.inputs and "input_ids" not in interface.pad_ids:
+    if "attention_mask" not in interface.tensors and interface.tensors["input_ids"].pad_id is None:
         size = 1  # The model would read a shorter row's padding as text.
-    assert subject.loaded.path
-    graph = GraphFile(subject.loaded.path)
     for chunk in chunks(examples, interface.fixed_rows or size):
         texts = [example.text for example in chunk]
         spare = texts[-1:] * ((interface.fixed_rows or 0) - len(texts))
@@ -41,7 +38,7 @@ def text_batches(examples: Iterable[Example], subject: Subject, size: int) -> It
                 for name, values in tokens.items()
             }
         yield Batch(
-            whole_feed(graph, tokens),
+            interface.feed(first_feed(interface, tokens)),
             [example.place for example in chunk],
             None if chunk[0].label is None else np.array([example.label for example in chunk], object),
             None if chunk[0].soft_label is None else _soft_labels(chunk),

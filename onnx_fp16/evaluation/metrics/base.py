@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
 from onnx_fp16.errors import InputError
-from onnx_fp16.evaluation.reading import Answers, Reading
 
 
 class Needs(Enum):
@@ -18,7 +18,7 @@ class Needs(Enum):
 
 
 class Metric(ABC):
-    """Scores one model, a batch at a time."""
+    """Scores one model's answers to a task, a case at a time."""
 
     needs = Needs.LABELS
     higher_is_better = True
@@ -26,12 +26,12 @@ class Metric(ABC):
     takes_argument = False
     """As in `accuracy@5`."""
 
-    def __init__(self, reading: Reading, argument: str | None) -> None:
-        self.reading, self.argument = reading, argument
+    def __init__(self, task: Any, argument: str | None) -> None:
+        self.task, self.argument = task, argument
 
     @abstractmethod
-    def add(self, answers: Answers, baseline: Answers) -> None:
-        """`baseline` is what fp32 gave. Without one, it is `answers` again."""
+    def add(self, label: Any, answer: Any, baseline: Any) -> None:
+        """`baseline` is what fp32 gave. Without one, it is `answer` again."""
 
     @abstractmethod
     def value(self) -> float | None:
@@ -50,10 +50,10 @@ class Mean(Metric):
     _sum, _count = 0.0, 0
 
     @abstractmethod
-    def figures(self, answers: Answers, baseline: Answers) -> np.ndarray: ...
+    def figures(self, label: Any, answer: Any, baseline: Any) -> Any: ...
 
-    def add(self, answers: Answers, baseline: Answers) -> None:
-        figures = self.figures(answers, baseline)
+    def add(self, label: Any, answer: Any, baseline: Any) -> None:
+        figures = np.asarray(self.figures(label, answer, baseline))
         self._sum += float(figures.sum(dtype=np.float64))
         self._count += len(figures)
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.metrics.base import Metric, Needs
-from onnx_fp16.evaluation.reading import Answers, Reading
+from onnx_fp16.evaluation.reading import Answers
 from onnx_fp16.libraries import explained
 
 Function = Callable[[Any, Any], float]
@@ -23,17 +24,17 @@ class Custom(Metric):
 
     needs = Needs.NOTHING
 
-    def __init__(self, function: Function, reading: Reading, name: str | None) -> None:
-        super().__init__(reading, name)
-        self.higher_is_better = bool(getattr(function, "higher_is_better", True))
-        self._function = function
+    function: Function
+
+    def __init__(self, task: Any, name: str | None) -> None:
+        super().__init__(task, name)
         self._outputs: list[np.ndarray] = []
         self._labels: list[np.ndarray] = []
 
-    def add(self, answers: Answers, baseline: Answers) -> None:
+    def add(self, label: None, answers: Answers, baseline: Answers) -> None:
         batch = answers.targets.batch
         values = answers.values
-        if values.dtype == self.reading.subject.half.dtype:
+        if values.dtype == self.task.reading.subject.half.dtype:
             values = values.astype(np.float32)
         self._outputs.append(values)
         if (labels := batch.soft_labels if batch.labels is None else batch.labels) is not None:
@@ -44,7 +45,7 @@ class Custom(Metric):
         if isinstance(labels, np.ndarray) and labels.dtype.kind in "OUS":
             labels = self._parsed(labels)
         with explained(f"The metric {self.argument!r} failed"):
-            result = self._function(_joined(self._outputs), labels)
+            result = self.function(_joined(self._outputs), labels)
         try:
             return float(result)
         except (TypeError, ValueError):
@@ -53,15 +54,24 @@ class Custom(Metric):
     def _parsed(self, labels: np.ndarray) -> np.ndarray:
         """A table's cells as classes, or else as numbers, or else as they are."""
         with suppress(InputError):
-            return self.reading.classes.numbers(labels, [""] * len(labels))
+            return self.task.reading.classes.numbers(labels, [""] * len(labels))
         with suppress(TypeError, ValueError):
             return labels.astype(float)
         return labels
 
 
+def custom_metric(user_function: Function) -> type[Metric]:
+    class UsersMetric(Custom):
+        function = staticmethod(user_function)
+        higher_is_better = bool(getattr(user_function, "higher_is_better", True))
+
+    return UsersMetric
+
+
 def import_function(address: str) -> Function:
     """From `module:function` or `file.py:function`."""
     source, _, name = address.rpartition(":")
+    files.note_read(source)
     with explained(f"The metric {address!r} could not be loaded"):
         found = runpy.run_path(source).get(name) if source.endswith(".py") else pkgutil.resolve_name(address)
     if not callable(found):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from onnx_fp16.evaluation.metrics.base import Mean, Needs
 from onnx_fp16.evaluation.padding.fill import IGNORED
-from onnx_fp16.evaluation.reading import Answers, Reading
+from onnx_fp16.evaluation.reading import Answers
 
 
 class Divergence(Mean):
@@ -14,12 +16,12 @@ class Divergence(Mean):
 
     higher_is_better = False
 
-    def __init__(self, reading: Reading, argument: str | None) -> None:
-        super().__init__(reading, argument)
-        self.needs = Needs.LABELS if reading.has_soft_labels else Needs.BASELINE
+    def __init__(self, task: Any, argument: str | None) -> None:
+        super().__init__(task, argument)
+        self.needs = Needs.LABELS if task.reading.has_soft_labels else Needs.BASELINE
 
-    def figures(self, answers: Answers, baseline: Answers) -> np.ndarray:
-        logs = np.log(answers.targets.soft) if self.reading.has_soft_labels else baseline.log_probabilities
+    def figures(self, label: None, answers: Answers, baseline: Answers) -> np.ndarray:
+        logs = np.log(answers.targets.soft) if self.task.reading.has_soft_labels else baseline.log_probabilities
         target = np.exp(logs)
         terms = np.where(target == 0, 0, target * (logs - answers.log_probabilities))
         return terms.sum(axis=1)[target.any(axis=1)]
@@ -28,7 +30,7 @@ class Divergence(Mean):
 class Perplexity(Mean):
     higher_is_better = False
 
-    def figures(self, answers: Answers, baseline: Answers) -> np.ndarray:
+    def figures(self, label: None, answers: Answers, baseline: Answers) -> np.ndarray:
         labels = answers.targets.classes
         (known,) = np.nonzero(labels != IGNORED)
         return -answers.log_probabilities[known, labels[known]]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from onnx_fp16.evaluation.metrics.base import Mean, Metric, Needs
-from onnx_fp16.evaluation.reading import Answers, Reading
+from onnx_fp16.evaluation.reading import Answers
 
 _SIMILARITIES_AT_ONCE = 2**22
 _TIE = 1e-14  # Copies of one row are equally near, but for the order of a sum.
@@ -14,7 +16,7 @@ _TIE = 1e-14  # Copies of one row are equally near, but for the order of a sum.
 class Cosine(Mean):
     needs, on_embeddings = Needs.BASELINE, True
 
-    def figures(self, answers: Answers, baseline: Answers) -> np.ndarray:
+    def figures(self, label: None, answers: Answers, baseline: Answers) -> np.ndarray:
         cosines = (_directions(answers.vectors) * _directions(baseline.vectors)).sum(axis=1)
         return np.where((answers.vectors == baseline.vectors).all(axis=1), 1.0, cosines)
 
@@ -24,12 +26,12 @@ class Neighbours(Metric):
 
     needs, on_embeddings, takes_argument = Needs.BASELINE, True, True
 
-    def __init__(self, reading: Reading, argument: str | None) -> None:
-        super().__init__(reading, argument)
+    def __init__(self, task: Any, argument: str | None) -> None:
+        super().__init__(task, argument)
         self._nearest = self.count(10)
         self._vectors: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def add(self, answers: Answers, baseline: Answers) -> None:
+    def add(self, label: None, answers: Answers, baseline: Answers) -> None:
         self._vectors.append((answers.vectors, baseline.vectors))
 
     def value(self) -> float | None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
 from onnx_fp16.evaluation.metrics.base import Mean, Metric, Needs
 from onnx_fp16.evaluation.padding.fill import IGNORED
-from onnx_fp16.evaluation.reading import NO_CLASS, Answers, Reading
+from onnx_fp16.evaluation.reading import NO_CLASS, Answers
 
 
 class Accuracy(Mean):
@@ -16,7 +17,7 @@ class Accuracy(Mean):
 
     takes_argument = True
 
-    def figures(self, answers: Answers, baseline: Answers) -> np.ndarray:
+    def figures(self, label: None, answers: Answers, baseline: Answers) -> np.ndarray:
         labels, best = answers.targets.classes, self.count(1)
         hits = answers.predicted == labels
         if best > 1:
@@ -28,7 +29,7 @@ class Accuracy(Mean):
 class Agreement(Mean):
     needs = Needs.BASELINE
 
-    def figures(self, answers: Answers, baseline: Answers) -> np.ndarray:
+    def figures(self, label: None, answers: Answers, baseline: Answers) -> np.ndarray:
         return answers.predicted == baseline.predicted
 
 
@@ -37,13 +38,13 @@ class F1(Metric):
 
     takes_argument = True
 
-    def __init__(self, reading: Reading, argument: str | None) -> None:
-        super().__init__(reading, argument)
-        self._only = None if argument is None else reading.classes.number(argument, f"f1@{argument}")
+    def __init__(self, task: Any, argument: str | None) -> None:
+        super().__init__(task, argument)
+        self._only = None if argument is None else task.reading.classes.number(argument, f"f1@{argument}")
         self._hits: Counter[int] = Counter()
         self._mentions: Counter[int] = Counter()
 
-    def add(self, answers: Answers, baseline: Answers) -> None:
+    def add(self, label: None, answers: Answers, baseline: Answers) -> None:
         known = answers.targets.classes != IGNORED
         labels, predicted = answers.targets.classes[known], answers.predicted[known]
         self._hits.update(labels[labels == predicted].tolist())

@@ -21,8 +21,7 @@ from onnx_fp16.evaluation.padding.padder import MULTIPLE, Padder
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.pipeline.workspace import checked_config, open_workspace
-from onnx_fp16.runtime.executor import Executor
-from onnx_fp16.simulation.runner import Runner
+from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.reader import ModelSource, load
 
@@ -49,12 +48,10 @@ def pad_batch(
         return dict(feed), partial(_unpad, [], {})
     with open_workspace(config) as workspace, ExitStack() as sessions:
         canonical = cache(lambda: canonicalise(load(model, workspace.scratch)).model)
-        runner = cache(
-            lambda: sessions.enter_context(Runner(canonical(), Executor("cpu"), workspace.target, workspace.scratch))
-        )
-        known = _remembered(_identity(model))
+        runner = cache(lambda: sessions.enter_context(Backend(workspace.target, workspace.scratch).open(canonical())))
+        known = _remembered((_identity(model), *config.input_roles.items()))
         if not known:
-            known.append(Padder(Flow(canonical()), workspace.target.half))
+            known.append(Padder(Flow(canonical()), workspace.target.half, config.input_roles))
         padder = known[0]
         plan = padder.plan(padder.interface.feed(feed), lambda values: runner().run(values), axes, multiple)
     return padder.apply(plan.extensions, dict(feed)), partial(_unpad, list(padder.interface.outputs), plan.cuts)

@@ -9,9 +9,9 @@ from numbers import Integral
 import numpy as np
 
 from onnx_fp16.errors import InputError, suggestion
-from onnx_fp16.evaluation.interface import Interface, names_target
+from onnx_fp16.interface import Interface, names_target
+from onnx_fp16.interface.roles import Input, Role
 from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.samples.synthetic.roles import Input, Role
 
 Place = tuple[str, int]
 """An input and one of its axes."""
@@ -42,7 +42,9 @@ def sequence_axes(interface: Interface, feed: Feed, wanted: Wanted | None) -> li
 def may_hold_lengths(spec: Input) -> bool:
     """Lengths go by many names, so any integers that are not looked up in a table may be; the check decides."""
     other = (
-        spec.rows or spec.role in (Role.MASK, Role.POSITIONS) or (names_target(spec.name) and "len" not in spec.name)
+        spec.rows
+        or spec.role in (Role.MASK, Role.POSITIONS)
+        or (names_target(spec.name) and spec.role is not Role.LENGTH)
     )
     return spec.dtype.kind in "iu" and not other
 
@@ -50,7 +52,7 @@ def may_hold_lengths(spec: Input) -> bool:
 def _dynamic_axes(interface: Interface, feed: Feed) -> list[Axis]:
     """Exporters often name one length differently in each input, so an equal position joins axes too."""
     groups: list[tuple[int, set[object], list[Place]]] = []
-    for name, spec in interface.inputs.items():
+    for name, spec in interface.tensors.items():
         for index, declared in enumerate(spec.shape[: np.ndim(feed.get(name, 0))]):
             if isinstance(declared, int) or index == interface.batch_axis(spec) or _is_class_axis(spec, index):
                 continue
@@ -70,16 +72,16 @@ def _is_class_axis(spec: Input, index: int) -> bool:
 
 
 def _is_guarded(axis: Axis, interface: Interface, feed: Feed) -> bool:
-    specs = [interface.inputs[name] for name, _ in axis.places]
+    specs = [interface.tensors[name] for name, _ in axis.places]
     data = [spec for spec in specs if spec.role not in (Role.MASK, Role.CACHE)]
     if not data:
         return False
-    if any(spec.role is Role.MASK or spec.name in interface.pad_ids for spec in specs):
+    if any(spec.role is Role.MASK or spec.pad_id is not None for spec in specs):
         return True
     rank = max(len(spec.shape) for spec in data)
     lengths = [
         feed[name]
-        for name, spec in interface.inputs.items()
+        for name, spec in interface.tensors.items()
         if name in feed and may_hold_lengths(spec) and len(spec.shape) < rank and spec not in specs
     ]
     return any(values.size and values.min() >= 0 and 0 < values.max() <= axis.size for values in lengths)
@@ -87,7 +89,7 @@ def _is_guarded(axis: Axis, interface: Interface, feed: Feed) -> bool:
 
 def _places(wanted: Wanted, interface: Interface) -> list[list[Place]]:
     """For each thing asked for, the places that it may mean."""
-    shapes = {name: spec.shape for name, spec in interface.inputs.items()}
+    shapes = {name: spec.shape for name, spec in interface.tensors.items()}
     every = [(name, index) for name, shape in shapes.items() for index in range(len(shape))]
 
     def numbered(number: object, names: Iterable[str]) -> list[Place]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from onnx_fp16.evaluation.interface import Interface, names_target
 from onnx_fp16.evaluation.padding.axes import Axis, may_hold_lengths
+from onnx_fp16.interface import Interface, names_target
+from onnx_fp16.interface.roles import Role
 from onnx_fp16.runtime.feeds import Feed, Outputs
-from onnx_fp16.samples.synthetic.roles import Role
 
 IGNORED = -100
 """The label of a position that does not count, as in torch's losses."""
@@ -33,10 +33,10 @@ class Fill:
 
 def fills(axis: Axis, interface: Interface) -> list[Fill]:
     """The likeliest first. A mask may mark padding with 0 or with 1, or be added to scores."""
-    specs = [interface.inputs[name] for name, _ in axis.places]
+    specs = [interface.tensors[name] for name, _ in axis.places]
     masks = [spec for spec in specs if spec.role is Role.MASK]
     found = [Fill()]
-    if any(spec.role is Role.LENGTHS for spec in specs):  # A mean over no bytes is NaN.
+    if any(spec.role is Role.LENGTH for spec in specs):  # A mean over no bytes is NaN.
         found.append(Fill(inner_length=1))
     if masks:
         found.append(Fill(mask=1))
@@ -49,7 +49,7 @@ def extended(feed: Feed, axis: Axis, extra: int, fill: Fill, interface: Interfac
     """With `noisy`, the new data is random, so that only a model that ignores it gives the same outputs."""
     result, rng = dict(feed), np.random.default_rng(0)
     for name, index in axis.places:
-        spec, values = interface.inputs[name], np.asarray(result[name])
+        spec, values = interface.tensors[name], np.asarray(result[name])
         shape = (*values.shape[:index], extra, *values.shape[index + 1 :])
         if spec.role is Role.MASK:
             tail = np.full(shape, fill.mask)
@@ -61,8 +61,8 @@ def extended(feed: Feed, axis: Axis, extra: int, fill: Fill, interface: Interfac
             tail = np.full(shape, IGNORED if values.dtype.kind == "i" else 0)
         elif values.dtype.kind in "OUS":
             tail = np.full(shape, "?" * noisy)
-        elif name in interface.pad_ids or not noisy:
-            tail = np.full(shape, interface.pad_ids.get(name, 0))
+        elif spec.pad_id is not None or not noisy:
+            tail = np.full(shape, spec.pad_id or 0)
         elif values.dtype.kind == "f":
             tail = rng.standard_normal(shape) * (1 + np.abs(values).max(initial=0))
         else:

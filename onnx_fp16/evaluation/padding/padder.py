@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from onnx_fp16.errors import InputError, RunError, warn
-from onnx_fp16.evaluation.interface import Interface
 from onnx_fp16.evaluation.padding.axes import Axis, Place, Wanted, sequence_axes
 from onnx_fp16.evaluation.padding.fill import Cuts, Fill, cut, extended, fills, growth
-from onnx_fp16.evaluation.padding.masked import MaskedPositions
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.operators import ops
+from onnx_fp16.interface import Interface
+from onnx_fp16.interface.padding import Padding
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
 from onnx_fp16.targets import HalfType
 from onnx_fp16.verification.compare.error import difference
@@ -53,13 +54,12 @@ class _Harmful(Exception):
 class Padder:
     """Remembers what it has shown, so that most batches cost no run."""
 
-    def __init__(self, flow: Flow, half: HalfType) -> None:
-        self.interface = Interface(flow)
+    def __init__(self, flow: Flow, half: HalfType, roles: Mapping[str, str]) -> None:
+        self.interface = Interface(flow, roles)
         self._tolerance = _HALF_TOLERANCE if half.tensor_type in flow.types.values() else _TOLERANCE
         self._is_provable = not any(
             step.op in _LEAKY and "float" in flow.types.get(step.inputs[0], "") for step in flow.steps
         )
-        self._masked = MaskedPositions(self.interface.declarations)
         self._proofs: dict[tuple[Place, ...], _Proof] = {}
         self._refused: set[tuple[tuple[Place, ...], int | None]] = set()
         """With the length that the model does not take, or None if padding changes its outputs."""
@@ -111,7 +111,7 @@ class Padder:
         for fill in fills(axis, self.interface):
             extensions = [*plan.extensions, Extension(axis, extra, fill)]
             try:
-                cuts = self._compare(feed, expected, run(self.apply(extensions, feed)))
+                cuts = self._compare(feed, expected, self.apply(extensions, feed), run)
             except _Harmful as harm:
                 harms.append(harm)
                 continue
@@ -130,16 +130,22 @@ class Padder:
             return
         other = extension.extra + 3  # Another amount shows an output that grows by a stride.
         try:
-            noisy = run(extended(feed, extension.axis, other, extension.fill, self.interface, noisy=True))
-            if self._compare(feed, expected, noisy) == dict.fromkeys(grown, other):
+            noisy = extended(feed, extension.axis, other, extension.fill, self.interface, noisy=True)
+            if self._compare(feed, expected, noisy, run) == dict.fromkeys(grown, other):
                 self._proofs[extension.axis.places] = proof
         except (_Harmful, RunError):
             return
 
-    def _compare(self, feed: Feed, expected: Outputs, padded: Outputs) -> Cuts:
-        cuts = growth(expected, padded)
-        for name, value in cut(padded, cuts).items():
-            found = difference(expected[name], value, _FLOOR, counted=self._masked.counted(name, expected[name], feed))
+    def _compare(self, feed: Feed, expected: Outputs, padded: Feed, run: RunModel) -> Cuts:
+        outputs = run(padded)
+        cuts = growth(expected, outputs)
+        counted = None
+        for name, value in cut(outputs, cuts).items():
+            found = difference(expected[name], value, _FLOOR)
+            if found.relative_l2 > self._tolerance:  # It may differ only where the feed had padding already.
+                if counted is None:
+                    counted = Padding(self.interface.inputs, run, [(padded.copy, outputs.copy)]).counted(feed, expected)
+                found = difference(expected[name], value, _FLOOR, counted=counted.get(name))
             if found.relative_l2 > self._tolerance:
                 raise _Harmful(f"the output {name!r} ({found.cause})")
         return cuts

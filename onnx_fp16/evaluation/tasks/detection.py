@@ -1,7 +1,6 @@
 """Object detection, scored by matching fp16's boxes to fp32's, and by COCO's mean average precision."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -9,10 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from onnx_fp16.errors import InputError
-from onnx_fp16.evaluation.data.coco import Annotations
+from onnx_fp16.evaluation.data.coco import Annotations, Found
 from onnx_fp16.evaluation.data.images import images_in
+from onnx_fp16.evaluation.metrics.base import Mean, Metric, Needs
+from onnx_fp16.evaluation.model_pair import Graphs
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.evaluation.tasks.base import Case, Graphs, Measure, Task, feed_for, mean, path_of
+from onnx_fp16.evaluation.tasks.base import Case, RowByRow, feed_for, path_of
 from onnx_fp16.libraries import explained, require
 from onnx_fp16.samples.readers.images import read_image
 
@@ -34,12 +35,37 @@ class Objects:
         return Objects(self.boxes[kept], self.classes[kept], self.scores[kept])
 
 
-class Detection(Task):
-    metrics: ClassVar = {
-        "map": Measure(needs_labels=True),
-        "box_agreement": Measure(needs_baseline=True),
-        "box_iou": Measure(needs_baseline=True),
-    }
+class MeanAveragePrecision(Metric):
+    def __init__(self, task: Any, argument: str | None) -> None:
+        super().__init__(task, argument)
+        self._found: dict[Any, Found] = {}
+
+    def add(self, label: Any, answer: Objects, baseline: Objects) -> None:
+        self._found[label] = answer.boxes, answer.classes, answer.scores
+
+    def value(self) -> float | None:
+        return self.task.annotations.mean_average_precision(self._found)
+
+
+class BoxAgreement(Mean):
+    """The share of both precisions' confident boxes that have a match."""
+
+    needs = Needs.BASELINE
+
+    def figures(self, label: Any, answer: Objects, baseline: Objects) -> np.ndarray:
+        own, other = answer.confident, baseline.confident
+        return np.arange(len(own.boxes) + len(other.boxes)) < 2 * len(matched_overlaps(own, other))
+
+
+class BoxOverlap(Mean):
+    needs = Needs.BASELINE
+
+    def figures(self, label: Any, answer: Objects, baseline: Objects) -> list[float]:
+        return matched_overlaps(answer.confident, baseline.confident)
+
+
+class Detection(RowByRow):
+    metrics: ClassVar = {"map": MeanAveragePrecision, "box_agreement": BoxAgreement, "box_iou": BoxOverlap}
     output = "pred_boxes"
 
     @classmethod
@@ -55,10 +81,10 @@ class Detection(Task):
                 "A detector is evaluated on a folder of images, with COCO labels in a .json if you have them."
             )
         self._images = self.preprocessor("image")
-        self._annotations = Annotations.find(folder, self.subject.class_names)
+        self.annotations = Annotations.find(folder, self.subject.class_names)
         self.notes.append(f"Boxes with a score of {_CONFIDENT} or more are matched and listed.")
-        if self._annotations:
-            return [Case(file.relative_to(folder).as_posix(), file, n) for n, file in self._annotations.files.items()]
+        if self.annotations:
+            return [Case(file.relative_to(folder).as_posix(), file, n) for n, file in self.annotations.files.items()]
         return [Case(file.relative_to(folder).as_posix(), file) for file in images_in(folder, "**/*")]
 
     def answer(self, graphs: Graphs, case: Case) -> Objects:
@@ -73,18 +99,6 @@ class Detection(Task):
                 tensors, threshold=0.0, target_sizes=[(image.height, image.width)]
             )
         return Objects(*(found[name].numpy() for name in ("boxes", "labels", "scores")))
-
-    def score(self, metric: str, count: int, answers: Sequence[Objects], baseline: Sequence[Objects]) -> float | None:
-        if metric == "map":
-            assert self._annotations
-            found = {case.label: (a.boxes, a.classes, a.scores) for case, a in zip(self.cases, answers, strict=True)}
-            return self._annotations.mean_average_precision(found)
-        pairs = [(own.confident, other.confident) for own, other in zip(answers, baseline, strict=True)]
-        overlaps = [overlap for pair in pairs for overlap in matched_overlaps(*pair)]
-        if metric == "box_iou":
-            return mean(overlaps)
-        boxes = sum(len(objects.boxes) for pair in pairs for objects in pair)
-        return 2 * len(overlaps) / boxes if boxes else None
 
     def shown(self, answer: Objects) -> str:
         names = Counter(self.subject.class_names.get(n, f"class {n}") for n in answer.confident.classes.tolist())

@@ -1,20 +1,39 @@
 """Text to text, scored by whether the generated tokens stay the same."""
 
-from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, ClassVar
 
 from onnx_fp16.errors import InputError
+from onnx_fp16.evaluation.metrics.base import Mean, Needs
+from onnx_fp16.evaluation.model_pair import Graphs
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.evaluation.tasks.base import Case, Graphs, Measure, Task, mean, path_of
+from onnx_fp16.evaluation.tasks.base import Case, RowByRow, path_of
 from onnx_fp16.evaluation.tasks.greedy import Greedy
 from onnx_fp16.samples.readers import tables
 
 _NEW_TOKENS = 32
 
 
-class Generation(Task):
-    metrics: ClassVar = {"exact_match": Measure(), "token_agreement": Measure(needs_baseline=True)}
+class ExactMatch(Mean):
+    """Against the labels, or without them against fp32's text."""
+
+    def __init__(self, task: Any, argument: str | None) -> None:
+        super().__init__(task, argument)
+        self.needs = Needs.LABELS if task.has_labels else Needs.BASELINE
+
+    def figures(self, label: Any, answer: list[int], baseline: list[int]) -> list[bool]:
+        return [answer == baseline if label is None else self.task.shown(answer) == str(label).strip()]
+
+
+class TokenAgreement(Mean):
+    needs = Needs.BASELINE
+
+    def figures(self, label: Any, answer: list[int], baseline: list[int]) -> list[bool]:
+        return [own == other for own, other in zip_longest(answer, baseline)]
+
+
+class Generation(RowByRow):
+    metrics: ClassVar = {"exact_match": ExactMatch, "token_agreement": TokenAgreement}
 
     @classmethod
     def suits(cls, subject: Subject, data: Any) -> bool:
@@ -36,17 +55,6 @@ class Generation(Task):
             return self._greedy.answer(graphs, tokens, _NEW_TOKENS)
         prompt = tokens["input_ids"][0, -max(self._greedy.positions - _NEW_TOKENS, 1) :]
         return self._greedy.continuation(graphs, prompt.tolist(), _NEW_TOKENS)
-
-    def score(
-        self, metric: str, count: int, answers: Sequence[list[int]], baseline: Sequence[list[int]]
-    ) -> float | None:
-        pairs = list(zip(answers, baseline, strict=True))
-        if metric == "token_agreement":
-            return mean([own == other for pair in pairs for own, other in zip_longest(*pair)])
-        if self.cases[0].label is None:
-            return None if self.is_alone else mean([own == other for own, other in pairs])
-        labels = (str(case.label).strip() for case in self.cases)
-        return mean([self.shown(answer) == label for answer, label in zip(answers, labels, strict=True)])
 
     def shown(self, answer: list[int]) -> str:
         return str(self._texts.tokenizer.decode(answer, skip_special_tokens=True)).strip()

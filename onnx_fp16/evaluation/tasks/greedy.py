@@ -1,15 +1,17 @@
 """Greedy decoding with a decoder's own cache, as transformers' `generate` does it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from onnx_fp16.evaluation.model_pair import Graphs
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.evaluation.tasks.base import Graphs, feed_for
-from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.samples.dealing import start_token
-from onnx_fp16.samples.scenario import PAST, SWITCH, Prompter, as_past
+from onnx_fp16.evaluation.tasks.base import feed_for
+from onnx_fp16.interface.decoding import decode, first_feed
+from onnx_fp16.runtime.feeds import Feed, Outputs
+from onnx_fp16.samples.by_graph import start_token
 
 _USUAL_POSITIONS = 512
 
@@ -24,9 +26,6 @@ class Greedy:
         stated = (subject.settings.get("decoder") or {}, subject.settings, generation)
         self._settings: dict[str, Any] = {k: v for part in stated for k, v in part.items() if v is not None}
         self._ends = set(np.ravel(self._settings.get("eos_token_id", [])).tolist())
-        inputs = subject.interface.inputs
-        caches = {name: spec.shape or () for name, spec in inputs.items() if name.startswith(PAST)}
-        self._cache_shapes = {name: [size or "" for size in shape] for name, shape in caches.items()}
         limits = (self._settings.get(key) for key in ("max_target_positions", "max_position_embeddings", "n_positions"))
         self.positions: int = next(filter(None, limits), _USUAL_POSITIONS)
 
@@ -41,9 +40,8 @@ class Greedy:
     def continuation(self, graphs: Graphs, prompt: Sequence[int], most: int, context: Feed | None = None) -> list[int]:
         """Up to `most` tokens after `prompt`, without the one that ends the text."""
         tokens: list[int] = []
-        cache: Feed = {}
-        for step in range(min(most, self.positions - len(prompt))):
-            scores = self._next_scores(graphs, [*prompt, *tokens], cache, context or {})
+        steps = self._scores(graphs, prompt, context or {}, chosen=tokens)
+        for step, scores in enumerate(islice(steps, max(min(most, self.positions - len(prompt)), 0))):
             scores[self._settings.get("suppress_tokens", [])] = -np.inf
             if not step:
                 scores[self._settings.get("begin_suppress_tokens", [])] = -np.inf
@@ -57,18 +55,17 @@ class Greedy:
         """Whisper is also told the language, which it first detects, and to transcribe without timestamps."""
         settings, tokens = self._settings, [start_token(self._subject.folders[0])]
         if languages := list(settings.get("lang_to_id", {}).values()):
-            scores = self._next_scores(graphs, tokens, {}, context)
+            scores = next(self._scores(graphs, tokens, context, chosen=[]))
             tokens += [languages[scores[languages].argmax()], settings["task_to_id"]["transcribe"]]
         return tokens + [settings[key] for key in ("no_timestamps_token_id", "forced_bos_token_id") if key in settings]
 
-    def _next_scores(self, graphs: Graphs, tokens: list[int], cache: Feed, context: Feed) -> np.ndarray:
-        """Runs one step, and updates `cache`. With a filled one, only the last token is read."""
-        ids = np.array([tokens])
-        values = Prompter(graphs.model, self._cache_shapes, context).first_feed(ids, np.ones_like(ids))
-        if cache:
-            newest = {name: values[name][..., -1:] for name in ("input_ids", "position_ids", "cache_position")}
-            values |= {**newest, **cache, SWITCH: np.array([True])}
-        outputs = graphs.model(feed_for(self._subject, values))
-        if self._cache_shapes:  # A merged decoder returns the encoder's cache only once.
-            cache.update({name: past for name, past in as_past(outputs).items() if past.size})
-        return np.array(outputs["logits"][0, -1], np.float32)
+    def _scores(self, graphs: Graphs, prompt: Sequence[int], context: Feed, chosen: list[int]) -> Iterator[np.ndarray]:
+        """The scores of each next token. Before it asks for more, the caller adds its choice to `chosen`."""
+        interface = self._subject.interface
+
+        def run(feed: Feed) -> Outputs:
+            return graphs.model(feed_for(self._subject, feed))
+
+        start = first_feed(interface, {"input_ids": np.array([prompt]), **context})
+        for _, outputs in decode(interface, interface.cache, run, start, lambda _: np.array([chosen[-1:]])):
+            yield np.array(outputs["logits"][0, -1], np.float32)

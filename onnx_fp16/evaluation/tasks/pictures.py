@@ -2,18 +2,20 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data import metadata, open_data
 from onnx_fp16.evaluation.data.batch import Options
 from onnx_fp16.evaluation.data.images import images_in, preparation
+from onnx_fp16.evaluation.metrics.base import Mean, Metric, Needs
+from onnx_fp16.evaluation.model_pair import Graphs
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.evaluation.tasks.base import Case, Graphs, Measure, Task, feed_for, mean, path_of
+from onnx_fp16.evaluation.tasks.base import Case, RowByRow, feed_for, path_of
 from onnx_fp16.libraries import explained, require
 from onnx_fp16.samples.readers.images import read_image
 from onnx_fp16.samples.readers.npz import npz_files
@@ -25,7 +27,46 @@ _CHANGED_PIXELS = 0.01
 _CHANGED_DECIBELS = 40.0
 
 
-class _PictureTask(Task):
+class MeanIou(Metric):
+    """The mean over the classes that occur, each counted over all pictures."""
+
+    def __init__(self, task: Any, argument: str | None) -> None:
+        super().__init__(task, argument)
+        self._shared: Counter[int] = Counter()
+        self._either: Counter[int] = Counter()
+
+    def add(self, label: Any, answer: np.ndarray, baseline: np.ndarray) -> None:
+        own, other = answer, baseline
+        if self.needs is Needs.LABELS:
+            mask = _mask(label)
+            counted = (mask != _UNLABELLED) & (mask >= 0)
+            own, other = answer[counted], mask[counted]
+        self._shared += _pixels_by_class(own[own == other])
+        self._either += _pixels_by_class(other) + _pixels_by_class(own[own != other])
+
+    def value(self) -> float | None:
+        shares = [self._shared[kind] / pixels for kind, pixels in self._either.items()]
+        return float(np.mean(shares)) if shares else None
+
+
+class MaskAgreement(MeanIou):
+    needs = Needs.BASELINE
+
+
+class Psnr(Mean):
+    """Against the labels, or without them against fp32's picture, which then has no figure itself."""
+
+    def __init__(self, task: Any, argument: str | None) -> None:
+        super().__init__(task, argument)
+        self.needs = Needs.LABELS if task.has_labels else Needs.BASELINE
+
+    def figures(self, label: Any, answer: np.ndarray, baseline: np.ndarray) -> list[float]:
+        if label is None:
+            return [] if answer is baseline else [_decibels(answer, baseline)]
+        return [_decibels(answer, _target(label, answer))]
+
+
+class _PictureTask(RowByRow):
     """The data is a folder of images, perhaps with a metadata.csv that names a label image for each, or feeds."""
 
     def usual_output(self) -> str:
@@ -69,7 +110,7 @@ class _PictureTask(Task):
 
 
 class Segmentation(_PictureTask):
-    metrics: ClassVar = {"miou": Measure(needs_labels=True), "mask_agreement": Measure(needs_baseline=True)}
+    metrics: ClassVar = {"miou": MeanIou, "mask_agreement": MaskAgreement}
 
     @classmethod
     def suits(cls, subject: Subject, data: Any) -> bool:
@@ -80,26 +121,13 @@ class Segmentation(_PictureTask):
         if len(values) == 1:  # One score decides between two classes.
             is_probability = self.output in self.subject.interface.probabilities
             values = np.concatenate([np.full_like(values, 0.5 * is_probability), values])
-        if case.label is not None and (size := _mask(case).shape) != values.shape[1:]:
+        if case.label is not None and (size := _mask(case.label).shape) != values.shape[1:]:
             require("Scaling masks", "scipy")
             from scipy.ndimage import zoom
 
             factors = np.divide(size, values.shape[1:])
             values = np.stack([zoom(plane, factors, order=1, mode="nearest", grid_mode=True) for plane in values])
         return np.where(np.isfinite(values.max(0)), values.argmax(0), -1).astype(np.int16)
-
-    def score(self, metric: str, count: int, answers: Sequence[Any], baseline: Sequence[Any]) -> float | None:
-        """The mean over the classes that occur, each counted over all pictures."""
-        shared: Counter[int] = Counter()
-        either: Counter[int] = Counter()
-        for case, own, other in zip(self.cases, answers, baseline, strict=True):
-            if metric == "miou":
-                label = _mask(case)
-                counted = (label != _UNLABELLED) & (label >= 0)
-                own, other = own[counted], label[counted]
-            shared += _pixels_by_class(own[own == other])
-            either += _pixels_by_class(other) + _pixels_by_class(own[own != other])
-        return mean([shared[kind] / pixels for kind, pixels in either.items()])
 
     def shown(self, answer: np.ndarray) -> str:
         largest = _pixels_by_class(answer).most_common(3)
@@ -110,7 +138,7 @@ class Segmentation(_PictureTask):
 
 
 class Restoration(_PictureTask):
-    metrics: ClassVar = {"psnr": Measure()}
+    metrics: ClassVar = {"psnr": Psnr}
 
     @classmethod
     def suits(cls, subject: Subject, data: Any) -> bool:
@@ -118,12 +146,6 @@ class Restoration(_PictureTask):
 
     def picture(self, values: np.ndarray, case: Case) -> np.ndarray:
         return values
-
-    def score(self, metric: str, count: int, answers: Sequence[Any], baseline: Sequence[Any]) -> float | None:
-        """Against the labels, or without them against fp32's picture, which then has no figure itself."""
-        if self.cases[0].label is None:
-            return None if answers is baseline else mean(list(map(_decibels, answers, baseline)))
-        return mean([_decibels(own, _target(case, own)) for case, own in zip(self.cases, answers, strict=True)])
 
     def shown(self, answer: np.ndarray) -> str:
         return f"values from {answer.min():.4g} to {answer.max():.4g}"
@@ -137,27 +159,32 @@ def _pixels_by_class(classes: np.ndarray) -> Counter[int]:
     return Counter(dict(zip(kinds.tolist(), counts.tolist(), strict=True)))
 
 
-def _mask(case: Case) -> np.ndarray:
-    label = case.label
+def _mask(given: Any) -> np.ndarray:
+    label = given
     if isinstance(label, Path):
         from PIL import Image
 
+        files.note_read(label)
         with explained(f"{label} could not be read as an image"), Image.open(label) as image:
             label = np.asarray(image)
     if np.ndim(label) != 2 or label.dtype.kind not in "iub":
-        raise InputError(f"{case.place}: its label must hold one class number for each pixel, as a grey PNG does.")
+        raise InputError(f"{_name_of(given)} must hold one class number for each pixel, as a grey PNG does.")
     return label.astype(np.int64)
 
 
-def _target(case: Case, answer: np.ndarray) -> np.ndarray:
+def _target(given: Any, answer: np.ndarray) -> np.ndarray:
     """A label image has values from 0 to 1."""
-    label = case.label
+    label = given
     if isinstance(label, Path):
         image = read_image(label).convert("L" if len(answer) == 1 else "RGB")
         label = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) / 255
     if np.squeeze(label).shape != np.squeeze(answer).shape:
-        raise InputError(f"{case.place}: its label has shape {list(np.shape(label))}, not {list(answer.shape)}.")
+        raise InputError(f"{_name_of(given)} has shape {list(np.shape(label))}, not {list(answer.shape)}.")
     return np.reshape(label, answer.shape).astype(np.float64)
+
+
+def _name_of(label: Any) -> str:
+    return f"The label {label}" if isinstance(label, Path) else "Each label"
 
 
 def _decibels(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -8,26 +8,52 @@ import numpy as np
 from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data.batch import chunks
 from onnx_fp16.evaluation.data.judgements import is_collection, read_collection
+from onnx_fp16.evaluation.metrics.base import Mean
+from onnx_fp16.evaluation.model_pair import Graphs
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.evaluation.tasks.base import Case, Graphs, Measure, Task, feed_for, mean, path_of
+from onnx_fp16.evaluation.tasks.base import Case, RowByRow, feed_for, path_of
+from onnx_fp16.interface.decoding import first_feed
 from onnx_fp16.libraries import require
 from onnx_fp16.progress import advance
-from onnx_fp16.samples.dealing import with_defaults
 from onnx_fp16.samples.readers.texts import Text
 
-_RANKED = 1000
+_RANKED, _USUAL_COUNT = 1000, 10
 _LISTED = 3
 _RERANKED_WHOLE = 100
 """In a larger collection, a reranker ranks only the documents that were judged for a query."""
 
 
-class Retrieval(Task):
-    metrics: ClassVar = dict.fromkeys(("ndcg", "recall"), Measure(needs_labels=True, usual_count=10))
+class Ndcg(Mean):
+    takes_argument = True
+
+    def figures(self, label: dict[str, float], answer: list[str], baseline: list[str]) -> list[float]:
+        from sklearn.metrics import ndcg_score
+
+        count = self.count(_USUAL_COUNT)
+        best = answer[:count]
+        ranked = [label.get(name, 0.0) for name in best] + [0.0] * (count - len(best))
+        gains = [*ranked, 0.0, *(grade for name, grade in label.items() if name not in best)]
+        return [ndcg_score([gains], [-np.arange(len(gains))], k=count)]
+
+
+class Recall(Mean):
+    takes_argument = True
+
+    def figures(self, label: dict[str, float], answer: list[str], baseline: list[str]) -> list[float]:
+        relevant = {name for name, grade in label.items() if grade > 0}
+        return [len(relevant.intersection(answer[: self.count(_USUAL_COUNT)])) / len(relevant)]
+
+
+class Retrieval(RowByRow):
+    metrics: ClassVar = {"ndcg": Ndcg, "recall": Recall}
 
     @classmethod
     def suits(cls, subject: Subject, data: Any) -> bool:
         path = path_of(data)
         return path is not None and is_collection(path)
+
+    def usual_metrics(self) -> list[str]:
+        return [f"{name}@{_USUAL_COUNT}" for name in self.metrics]
 
     def usual_output(self) -> str:
         outputs = self.subject.interface.outputs
@@ -67,22 +93,16 @@ class Retrieval(Task):
         order = np.argsort(-scores, kind="stable")[:_RANKED]
         return [names[at] for at in order if np.isfinite(scores[at])]
 
-    def score(self, metric: str, count: int, answers: Sequence[list[str]], baseline: Sequence[Any]) -> float | None:
-        figure = _ndcg if metric == "ndcg" else _recall
-        return mean(
-            [figure(ranked[:count], case.label, count) for case, ranked in zip(self.cases, answers, strict=True)]
-        )
-
     def shown(self, answer: list[str]) -> list[str]:
         return answer[:_LISTED]
 
     def _outputs(self, graphs: Graphs, texts: Sequence[Text]) -> np.ndarray:
         """A row for each text. An output with a row for each token is averaged."""
-        size = self.options.batch_size if "attention_mask" in self.subject.interface.inputs else 1
+        size = self.options.batch_size if "attention_mask" in self.subject.interface.tensors else 1
         rows = []
         for done, chunk in enumerate(chunks(texts, size)):
             advance("evaluate: texts", done * size, len(texts))
-            tokens = with_defaults(self._texts.texts(chunk, padding_side="right"))
+            tokens = first_feed(self.subject.interface, self._texts.texts(chunk, padding_side="right"))
             values = np.asarray(graphs.model(feed_for(self.subject, tokens))[self.output], np.float32)
             if values.ndim == 3:
                 counted = tokens["attention_mask"][..., None] != 0
@@ -93,16 +113,3 @@ class Retrieval(Task):
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-
-
-def _ndcg(best: list[str], grades: dict[str, float], count: int) -> float:
-    from sklearn.metrics import ndcg_score
-
-    ranked = [grades.get(name, 0.0) for name in best] + [0.0] * (count - len(best))
-    gains = [*ranked, 0.0, *(grade for name, grade in grades.items() if name not in best)]
-    return float(ndcg_score([gains], [-np.arange(len(gains))], k=count))
-
-
-def _recall(best: list[str], grades: dict[str, float], count: int) -> float:
-    relevant = {name for name, grade in grades.items() if grade > 0}
-    return len(relevant.intersection(best)) / len(relevant)

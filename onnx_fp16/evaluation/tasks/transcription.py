@@ -1,13 +1,14 @@
 """Speech or writing to text, scored by word and character error rates."""
 
 import unicodedata
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.evaluation.data import metadata
+from onnx_fp16.evaluation.metrics.base import Metric
+from onnx_fp16.evaluation.model_pair import Graphs
 from onnx_fp16.evaluation.subject import Subject
-from onnx_fp16.evaluation.tasks.base import Case, Graphs, Measure, Task, feed_for, path_of
+from onnx_fp16.evaluation.tasks.base import Case, RowByRow, feed_for, path_of
 from onnx_fp16.evaluation.tasks.greedy import Greedy
 from onnx_fp16.libraries import require
 from onnx_fp16.runtime.feeds import Feed
@@ -17,8 +18,30 @@ _COLUMNS = ("transcription", "transcript", "text", "sentence", "caption")
 _SOUND_INPUTS = {"input_values", "input_features"}
 
 
-class Transcription(Task):
-    metrics: ClassVar = dict.fromkeys(("wer", "cer"), Measure(higher_is_better=False, needs_labels=True))
+class WordErrorRate(Metric):
+    higher_is_better = False
+    rate = "wer"
+    """The function of jiwer's that computes it."""
+
+    def __init__(self, task: Any, argument: str | None) -> None:
+        super().__init__(task, argument)
+        self._texts: list[tuple[str, str]] = []
+
+    def add(self, label: str, answer: str, baseline: str) -> None:
+        self._texts.append((plain(label), plain(answer)))
+
+    def value(self) -> float:
+        import jiwer
+
+        return float(getattr(jiwer, self.rate)(*map(list, zip(*self._texts, strict=True))))
+
+
+class CharacterErrorRate(WordErrorRate):
+    rate = "cer"
+
+
+class Transcription(RowByRow):
+    metrics: ClassVar = {"wer": WordErrorRate, "cer": CharacterErrorRate}
 
     @classmethod
     def suits(cls, subject: Subject, data: Any) -> bool:
@@ -26,7 +49,7 @@ class Transcription(Task):
         if folder is None or not folder.is_dir():
             return False
         is_ctc = (
-            _SOUND_INPUTS & set(subject.interface.inputs) and len(subject.interface.outputs.get("logits") or ()) == 3
+            _SOUND_INPUTS & set(subject.interface.tensors) and len(subject.interface.outputs.get("logits") or ()) == 3
         )
         return bool(subject.encoder or (is_ctc and metadata.find(folder)))
 
@@ -36,7 +59,7 @@ class Transcription(Task):
         if folder is None or not metadata.find(folder):
             raise InputError("Error rates need a folder of files with a metadata.csv of file_name and transcription.")
         self._greedy, self._words = Greedy(self.subject), self.preprocessor("text").tokenizer
-        reads_images = "pixel_values" in (self.subject.encoder or self.subject).interface.inputs
+        reads_images = "pixel_values" in (self.subject.encoder or self.subject).interface.tensors
         self._senses = self.preprocessor("image" if reads_images else "audio")
         self._reads_images = reads_images
         self.notes.append("Texts are compared in lower case and without punctuation.")
@@ -50,12 +73,6 @@ class Transcription(Task):
         # A CTC model's tokenizer merges repeats and drops blanks.
         scores = graphs.model(feed_for(self.subject, values))[self.output]
         return str(self._words.decode(scores[0].argmax(-1).tolist())).strip()
-
-    def score(self, metric: str, count: int, answers: Sequence[str], baseline: Sequence[str]) -> float:
-        import jiwer
-
-        rate = jiwer.wer if metric == "wer" else jiwer.cer
-        return float(rate([plain(case.label) for case in self.cases], [plain(answer) for answer in answers]))
 
     def shown(self, answer: str) -> str:
         return answer

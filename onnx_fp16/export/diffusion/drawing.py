@@ -16,7 +16,7 @@ from onnx_fp16.export.diffusion.parts import Arguments, Listener, Part, parts_of
 from onnx_fp16.libraries import explained, quietly
 from onnx_fp16.runtime.feeds import RunModel
 from onnx_fp16.samples.builtin import photographs
-from onnx_fp16.samples.readers import texts
+from onnx_fp16.samples.readers import tables, texts
 from onnx_fp16.storage.folder import ModelFolder
 
 STEPS = 8
@@ -30,7 +30,7 @@ def prompts_from(given: Sequence[Any] | None) -> list[str]:
     paths = [item for item in given or () if isinstance(item, Path)]
     if others := [path for path in paths if path.suffix.lower() not in texts.SUFFIXES]:
         raise InputError(f"{others[0]} is no sample for a pipeline. Give prompts in a .txt file, or .npz feeds.")
-    found = [text if isinstance(text, str) else text[0] for path in paths for text in texts.read_texts(path)]
+    found = [text if isinstance(text, str) else text[0] for path in paths for text in tables.read_texts(path)]
     return found[:_MOST_PROMPTS] or list(_PROMPTS)
 
 

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import islice
 from typing import Any
 
-import numpy as np
 from transformers import DynamicCache
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.export.axes import BATCH
-from onnx_fp16.export.check import TOLERANCE, relative_error
-from onnx_fp16.export.checkpoint import takes
-from onnx_fp16.export.tracing import Tensors
-from onnx_fp16.samples.scenario import PAST, PRESENT
+from onnx_fp16.export.check import TOLERANCE, export_error
+from onnx_fp16.export.checkpoint import Checkpoint, takes
+from onnx_fp16.export.tracing import Computation, Tensors
+from onnx_fp16.graph.io import PAST, PRESENT
+from onnx_fp16.interface import Interface
+from onnx_fp16.interface.decoding import decode
+from onnx_fp16.runtime.feeds import Feed
+
+_NEW_TOKENS = 3
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
@@ -45,10 +51,20 @@ def cache_axes(names: Iterable[str], length: str) -> dict[str, dict[int, str]]:
     return {name: {0: BATCH, 2: length} for name in names}
 
 
-def require_complete_cache(name: str, stepped: np.ndarray, at_once: np.ndarray) -> None:
-    """Logits that came through the cache must equal those of the whole sequence in one step."""
-    if not relative_error(stepped, at_once[:, -stepped.shape[1] :]) <= TOLERANCE:
-        raise other_state(name)
+def later_step(checkpoint: Checkpoint, computation: Computation, whole: Feed) -> tuple[Feed, Feed]:
+    """The feed and the outputs of a step that reads the last tokens of `whole` on the cache of the others.
+
+    Its logits must equal those of the whole sequence in one step. Otherwise the cache is not all that the model keeps.
+    """
+    at_once = checkpoint.try_out(computation, whole)
+    past = {PAST + name.removeprefix(PRESENT): value for name, value in at_once.items() if name.startswith(PRESENT)}
+    interface = Interface.of_arrays(whole | past, at_once)
+    prompt = {name: v if name.startswith("encoder_") else v[:, :-_NEW_TOKENS] for name, v in whole.items()}
+    run, rest = partial(checkpoint.try_out, computation), whole["input_ids"][:, -_NEW_TOKENS:]
+    _, (feed, outputs) = islice(decode(interface, interface.cache, run, prompt, lambda _: rest), 2)
+    if not export_error(outputs["logits"], at_once["logits"][:, -_NEW_TOKENS:]) <= TOLERANCE:
+        raise other_state(checkpoint.folder.name)
+    return feed, outputs
 
 
 def other_state(name: str) -> InputError:

@@ -7,11 +7,11 @@ from onnx_fp16.export.checkpoint import Checkpoint, takes
 from onnx_fp16.export.recipes import cache
 from onnx_fp16.export.recipes.one_pass import example_from
 from onnx_fp16.export.tracing import Computation, Exported, Tensors, trace
-from onnx_fp16.samples.scenario import PAST, as_past, positions
+from onnx_fp16.graph.io import PAST
+from onnx_fp16.interface.decoding import positions
 
 _PAST_LENGTH = "past_sequence_length"
 _TOTAL_LENGTH = f"{_PAST_LENGTH} + {SEQUENCE}"
-_NEW_TOKENS = 3
 _KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -32,15 +32,9 @@ def export_decoder(checkpoint: Checkpoint, auto_class: str) -> dict[str, Exporte
     whole = {name: prompt[name] for name in ("input_ids", "attention_mask")}
     if takes(model, "position_ids"):
         whole["position_ids"] = positions(whole["attention_mask"])
-    at_once = checkpoint.try_out(computation, whole)
+    feed, outputs = cache.later_step(checkpoint, computation, whole)
 
-    start = checkpoint.try_out(computation, {name: value[:, :-_NEW_TOKENS] for name, value in whole.items()})
-    rest = {name: v if name == "attention_mask" else v[:, -_NEW_TOKENS:] for name, v in whole.items()}
-    past = as_past(start)
-    stepped = checkpoint.try_out(computation, rest | past)
-    cache.require_complete_cache(checkpoint.folder.name, stepped["logits"], at_once["logits"])
-
-    axes = {name: {0: BATCH, 1: _TOTAL_LENGTH if name == "attention_mask" else SEQUENCE} for name in rest}
-    axes |= cache.cache_axes(past, _PAST_LENGTH)
-    axes |= cache.cache_axes(set(stepped) - {"logits"}, _TOTAL_LENGTH)
-    return {"model": trace(computation, rest | past, axes)}
+    axes = {name: {0: BATCH, 1: _TOTAL_LENGTH if name == "attention_mask" else SEQUENCE} for name in whole}
+    axes |= cache.cache_axes((name for name in feed if name not in whole), _PAST_LENGTH)
+    axes |= cache.cache_axes(set(outputs) - {"logits"}, _TOTAL_LENGTH)
+    return {"model": trace(computation, feed, axes)}

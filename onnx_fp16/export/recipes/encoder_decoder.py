@@ -16,8 +16,8 @@ from onnx_fp16.export.recipes import cache
 from onnx_fp16.export.recipes.one_pass import example_from, fields_of
 from onnx_fp16.export.sizes import trace_with_free_picture
 from onnx_fp16.export.tracing import Computation, Exported, Tensors, trace
+from onnx_fp16.graph.io import PAST, PRESENT, SWITCH
 from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.samples.scenario import PAST, PRESENT, SWITCH, as_past
 
 _ENCODER_LENGTH = "encoder_sequence_length"
 _NEW_LENGTH = "decoder_sequence_length"
@@ -41,18 +41,11 @@ def export_encoder_decoder(checkpoint: Checkpoint, auto_class: str) -> dict[str,
 
 
 def _export_decoder(checkpoint: Checkpoint, model: Any, hidden: np.ndarray, mask: np.ndarray | None) -> Exported:
-    def feed_of(tokens: np.ndarray) -> Feed:
-        masks = {} if mask is None else {"encoder_attention_mask": mask}
-        return {**masks, "input_ids": tokens, "encoder_hidden_states": hidden}
-
     step = _decoder_step(model)
-    tokens = np.arange(2, 18, dtype=np.int64).reshape(2, 8)
-    first_feed = feed_of(tokens[:, :5])
-    past = as_past(checkpoint.try_out(step, first_feed))
-    later_feed = feed_of(tokens[:, 5:]) | past
-    stepped = checkpoint.try_out(step, later_feed)
-    at_once = checkpoint.try_out(step, feed_of(tokens))
-    cache.require_complete_cache(checkpoint.folder.name, stepped["logits"], at_once["logits"])
+    first_feed = {} if mask is None else {"encoder_attention_mask": mask}
+    first_feed |= {"input_ids": np.arange(2, 18, dtype=np.int64).reshape(2, 8), "encoder_hidden_states": hidden}
+    later_feed, stepped = cache.later_step(checkpoint, step, first_feed)
+    past = [name for name in later_feed if name not in first_feed]
 
     axes = {name: {0: BATCH, 1: _NEW_LENGTH if name == "input_ids" else _ENCODER_LENGTH} for name in first_feed}
     axes |= cache.cache_axes((name for name in past if _SELF in name), _PAST_LENGTH)

@@ -16,6 +16,20 @@ ROOTS = ("Div", "Mul")
 
 
 @dataclass(frozen=True)
+class RmsDivision:
+    """`value / sqrt(mean(value²) + epsilon)`. Nothing else reads what lies between the value and the divisor."""
+
+    value: str
+    divisor: str
+    mean: NodeProto
+    guard: NodeProto
+    """It adds the epsilon."""
+    epsilon: float
+    reads: int
+    """How often the value is read to square it."""
+
+
+@dataclass(frozen=True)
 class Norm:
     last: NodeProto
     source: str
@@ -47,27 +61,38 @@ def _replace(view: View, norm: Norm, op: str) -> bool:
     return view.replace(norm.last, op, inputs, axis=-len(norm.sizes), epsilon=norm.epsilon)
 
 
-def spelled_out(view: View, node: NodeProto) -> Norm | None:
-    for value, other in operand_orders(node):
-        guarded = _under_root(view, other, inverse=node.op_type == "Mul")
-        variance, epsilon = view.with_scalar(view.inner(guarded, "Add")) or ("", 0.0)
+def rms_division(view: View, node: NodeProto) -> RmsDivision | None:
+    """The match that ends in this node, if the node divides a value by the root of its mean square."""
+    for value, divisor in operand_orders(node):
+        guard = view.inner(_under_root(view, divisor, inverse=node.op_type == "Mul"), "Add")
+        variance, epsilon = view.with_scalar(guard) or ("", 0.0)
         mean = view.inner(variance, "ReduceMean")
-        reads = _square_reads(view, mean.input[0], value) if mean is not None and epsilon >= 0 else 0
-        if mean is None or not reads or not (count := _trailing_axes(view, mean)) or view.types.get(value) != FLOAT:
-            continue
-        source = _before_centring(view, view.inner(value, "Sub", uses=reads + 1), count)
-        scaled = view.reader(node.output[0], "Mul")
-        scale = _parameter(view, scaled, count)
-        axes = view.stored[scale].dims if scale else (view.shape(value) or ())[-count:]
-        sizes = tuple(size for size in axes if isinstance(size, int))
-        if len(sizes) != count:
-            continue
-        last = scaled if scaled is not None and scale else node
-        shifted = view.reader(last.output[0], "Add") if source else None
-        shift = _parameter(view, shifted, count)
-        last = shifted if shifted is not None and shift else last
-        return Norm(last, source or value, bool(source), sizes, epsilon, scale, shift, 2 if source else reads + 1)
+        if guard is not None and mean is not None and (reads := _square_reads(view, mean.input[0], value)):
+            return RmsDivision(value, divisor, mean, guard, epsilon, reads)
     return None
+
+
+def spelled_out(view: View, node: NodeProto) -> Norm | None:
+    """The same over the last axes, with the centring before it and the scale and the shift after it."""
+    division = rms_division(view, node)
+    if division is None or division.epsilon < 0 or view.types.get(division.value) != FLOAT:
+        return None
+    value, count = division.value, _trailing_axes(view, division.mean)
+    if not count:
+        return None
+    source = _before_centring(view, view.inner(value, "Sub", uses=division.reads + 1), count)
+    scaled = view.reader(node.output[0], "Mul")
+    scale = _parameter(view, scaled, count)
+    axes = view.stored[scale].dims if scale else (view.shape(value) or ())[-count:]
+    sizes = tuple(size for size in axes if isinstance(size, int))
+    if len(sizes) != count:
+        return None
+    last = scaled if scaled is not None and scale else node
+    shifted = view.reader(last.output[0], "Add") if source else None
+    shift = _parameter(view, shifted, count)
+    last = shifted if shifted is not None and shift else last
+    reads = 2 if source else division.reads + 1
+    return Norm(last, source or value, bool(source), sizes, division.epsilon, scale, shift, reads)
 
 
 def _under_root(view: View, value: str, inverse: bool) -> str:

@@ -1,6 +1,6 @@
 """Probes: samples that are changed in a way that traffic changes, such as in level, size, length or position.
 
-A few samples are narrower than traffic. Each function here yields `Wish`es, and a wish becomes a `Probe` if the fp32
+A few samples are narrower than traffic. Each function here yields `Proposal`s, and one becomes a `Probe` if the fp32
 model takes one of its feeds. Probes are sized by their cost, so that together they take about what the samples take.
 """
 
@@ -12,12 +12,12 @@ import numpy as np
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface.roles import Input
 from onnx_fp16.runtime.feeds import Outputs, RunModel, arrays
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import signals, tokens
-from onnx_fp16.samples.probes.change import Change, Probe, Wish
-from onnx_fp16.samples.probes.material import Material
-from onnx_fp16.samples.synthetic.roles import Input
+from onnx_fp16.samples.probes.change import Change, Probe, Proposal
+from onnx_fp16.samples.probes.sources import Sources
 from onnx_fp16.targets import HalfType
 
 __all__ = ["Change", "Probe", "make_probes"]
@@ -34,27 +34,27 @@ def make_probes(
     states: Collection[str],
 ) -> Iterator[Probe]:
     """`samples` holds the feeds. The inputs named in `states` are left as they are."""
-    material = Material(flow, half, [spec for spec in inputs if spec.name not in states], inputs, samples)
+    sources = Sources(flow, half, [spec for spec in inputs if spec.name not in states], inputs, samples)
     made = 0
     # The most telling come first. Sizes come last, and take what is left of the budget.
-    for make_wishes in (tokens.long_and_padded, signals.levels, tokens.positions, tokens.other_ids, signals.sizes):
-        for wish in make_wishes(material):
-            if made >= _ALWAYS_MADE and wish.seconds > material.budget:
+    for propose in (tokens.long_and_padded, signals.levels, tokens.positions, tokens.other_ids, signals.sizes):
+        for proposal in propose(sources):
+            if made >= _ALWAYS_MADE and proposal.seconds > sources.budget:
                 continue
-            if probe := _first_accepted(wish, run):
-                material.budget -= wish.seconds
+            if probe := _first_accepted(proposal, run):
+                sources.budget -= proposal.seconds
                 made += 1
                 yield probe
 
 
-def _first_accepted(wish: Wish, run: RunModel) -> Probe | None:
-    for change, feed in wish.choices:
+def _first_accepted(proposal: Proposal, run: RunModel) -> Probe | None:
+    for change, feed in proposal.choices:
         try:
             outputs = run(feed)
         except RunError:
             continue
         if change.rows is not None or not _has_nan(outputs):  # A row that is all padding may well give NaN.
-            return Probe(change, feed, outputs, wish.seconds)
+            return Probe(change, feed, outputs, proposal.seconds)
     return None
 
 

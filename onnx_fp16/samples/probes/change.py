@@ -26,8 +26,8 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Wish:
-    """A probe that is wanted."""
+class Proposal:
+    """A probe that the fp32 model has yet to accept."""
 
     choices: Iterable[tuple[Change, Feed]]
     """The first that the fp32 model takes is used."""

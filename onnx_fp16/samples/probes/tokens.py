@@ -7,35 +7,35 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnx_fp16.interface.roles import Input, Role
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.cost import predicts_its_length
-from onnx_fp16.samples.probes.change import Change, Wish
-from onnx_fp16.samples.probes.material import Material
+from onnx_fp16.samples.probes.change import Change, Proposal
+from onnx_fp16.samples.probes.sources import Sources
 from onnx_fp16.samples.synthetic.feeds import Recipe, distinct_feeds
-from onnx_fp16.samples.synthetic.roles import Input, Role
 
 _LONGEST = 512
 _PADDED_LENGTH = 32
 _LATER_POSITIONS = (30000, 4000, 1500, 400, 60)
 
 
-def long_and_padded(material: Material) -> Iterator[Wish]:
+def long_and_padded(sources: Sources) -> Iterator[Proposal]:
     """Random tokens, since one unseen token can raise a peak 70 times. All else comes from the smallest sample."""
-    ids = _sequence(material)
+    ids = _sequence(sources)
     if ids is None:
         return
-    sample = material.samples[0]
+    sample = sources.samples[0]
     like, tokens = sample.load(), max(int(np.prod(sample.shapes[ids.name])), 1)
     longest = _LONGEST
-    if predicts_its_length(material.flow):
-        longest = min(longest, 2 * max(each.shapes[ids.name][-1] for each in material.samples))
+    if predicts_its_length(sources.flow):
+        longest = min(longest, 2 * max(each.shapes[ids.name][-1] for each in sources.samples))
 
     def feeds(recipes: Iterable[Recipe]) -> Iterator[tuple[Recipe, Feed]]:
-        return distinct_feeds(material.inputs, recipes, {}, like)
+        return distinct_feeds(sources.inputs, recipes, {}, like)
 
     def long() -> Iterator[tuple[Change, Feed]]:
         # A table of positions sets the model's limit, and some models skip its first two rows.
-        table_rows = {stored.dims[0] for stored in material.flow.stored.values() if len(stored.dims) == 2}
+        table_rows = {stored.dims[0] for stored in sources.flow.stored.values() if len(stored.dims) == 2}
         limits = {longest, 256, 128, 64, 32, 8, 1} | table_rows | {rows - 2 for rows in table_rows}
         lengths = sorted((length for length in limits if 0 < length <= longest), reverse=True)
         for _, feed in feeds(Recipe(1, length, filled=(1.0,), variant=7) for length in lengths):
@@ -49,17 +49,17 @@ def long_and_padded(material: Material) -> Iterator[Wish]:
             yield Change(ids.name, "with padded rows", "padded rows", rows=rows), feed
 
     is_fixed = isinstance(ids.shape[-1], int)
-    yield Wish(long(), material.seconds(sample, 1 if is_fixed else longest / tokens))
+    yield Proposal(long(), sources.seconds(sample, 1 if is_fixed else longest / tokens))
     # A full row, a half-padded one and one that is all padding: in one batch, if the model takes three rows.
     batches: list[tuple[float, ...]] = [(1.0, 0.5, 0.0)]
     if isinstance(ids.shape[0], int) and ids.shape[0] < 3:
         batches = [(0.5,), (0.0,)]
     for filled in batches:
-        yield Wish(padded(filled), 0.0)  # A mask shows on no other probe, so this one is always made.
+        yield Proposal(padded(filled), 0.0)  # A mask shows on no other probe, so this one is always made.
 
 
-def positions(material: Material) -> Iterator[Wish]:
-    specs, sample = material.with_role(Role.POSITIONS), material.samples[0]
+def positions(sources: Sources) -> Iterator[Proposal]:
+    specs, sample = sources.with_role(Role.POSITIONS), sources.samples[0]
 
     def later() -> Iterator[tuple[Change, Feed]]:
         feed = sample.load()
@@ -71,12 +71,12 @@ def positions(material: Material) -> Iterator[Wish]:
                 yield Change(specs[0].name, name, f"up to {last + shift:,}"), feed | moved
 
     if specs:
-        yield Wish(later(), material.seconds(sample))
+        yield Proposal(later(), sources.seconds(sample))
 
 
-def other_ids(material: Material) -> Iterator[Wish]:
+def other_ids(sources: Sources) -> Iterator[Proposal]:
     """Ids from all over each table, its last row too: other speakers, classes or items, and rare tokens."""
-    specs, sample = [spec for spec in material.with_role(Role.IDS) if spec.rows > 1], material.samples[0]
+    specs, sample = [spec for spec in sources.with_role(Role.IDS) if spec.rows > 1], sources.samples[0]
     if not specs:
         return
     feed = sample.load()
@@ -90,8 +90,8 @@ def other_ids(material: Material) -> Iterator[Wish]:
                 changed[spec.name].reshape(-1)[-1:] = rows - 1
         leader = max(specs, key=lambda spec: spec.rows).name
         change = Change(leader, f"with other ids in {leader!r}", "ids from the whole table")
-        yield Wish([(change, feed | changed)], material.seconds(sample))
+        yield Proposal([(change, feed | changed)], sources.seconds(sample))
 
 
-def _sequence(material: Material) -> Input | None:
-    return next((spec for spec in material.with_role(Role.IDS) if spec.shape), None)
+def _sequence(sources: Sources) -> Input | None:
+    return next((spec for spec in sources.with_role(Role.IDS) if spec.shape), None)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.libraries import explained, require
 
@@ -14,6 +15,7 @@ SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 
 def read_audio(path: Path, rate: int) -> np.ndarray:
     """A sound file as a mono waveform at `rate` samples a second."""
+    files.note_read(path)
     require("Reading audio", "soundfile", "scipy")
     import soundfile
     from scipy.signal import resample_poly

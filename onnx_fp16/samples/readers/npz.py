@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.report.text import size_text
 from onnx_fp16.runtime.memory import available_bytes
@@ -29,6 +30,7 @@ def npz_files(folder: Path) -> list[Path]:
 
 def read_npz(path: Path, check_shapes: CheckShapes | None = None) -> dict[str, np.ndarray]:
     """`check_shapes` may refuse the archive by its headers, before a small file has been unpacked into a huge one."""
+    files.note_read(path)
     try:
         return _read_whole(path, check_shapes)
     except InputError as error:
@@ -38,9 +40,10 @@ def read_npz(path: Path, check_shapes: CheckShapes | None = None) -> dict[str, n
 @contextmanager
 def open_npz(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the archive's arrays. Those of a big one stay on disk, as `Rows`. Errors in the block name the file."""
-    with ExitStack() as files:
+    files.note_read(path)
+    with ExitStack() as streams:
         try:
-            yield _left_on_disk(path, files) or _read_whole(path)
+            yield _left_on_disk(path, streams) or _read_whole(path)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise InputError(f"{path}: is damaged: {error}.") from None
         except InputError as error:
@@ -114,12 +117,13 @@ def _read_whole(path: Path, check_shapes: CheckShapes | None = None) -> dict[str
     return arrays
 
 
-def _left_on_disk(path: Path, files: ExitStack) -> dict[str, Rows] | None:
+def _left_on_disk(path: Path, streams: ExitStack) -> dict[str, Rows] | None:
     """None if the archive is small, or cannot be read by rows. Reading it whole then works, or says what is wrong."""
     with suppress(OSError, ValueError, RuntimeError, zipfile.BadZipFile):
-        archive = files.enter_context(zipfile.ZipFile(path))
+        archive = streams.enter_context(zipfile.ZipFile(path))
         if sum(member.file_size for member in archive.infolist()) > _STREAMED_BYTES:
             return {
-                name.removesuffix(".npy"): Rows(files.enter_context(archive.open(name))) for name in archive.namelist()
+                name.removesuffix(".npy"): Rows(streams.enter_context(archive.open(name)))
+                for name in archive.namelist()
             }
     return None

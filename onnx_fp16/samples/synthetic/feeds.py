@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_fp16.errors import InputError
+from onnx_fp16.graph.io import has_word
+from onnx_fp16.interface.roles import Input, Role
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.synthetic import textures
-from onnx_fp16.samples.synthetic.roles import Input, Role, image_axes
 
 MAX_ELEMENTS = 2**28
 """In one synthetic feed: a gigabyte of fp32."""
@@ -20,7 +21,6 @@ MAX_ELEMENTS = 2**28
 _ALONG_TOKENS = (Role.IDS, Role.MASK, Role.POSITIONS)
 _ASSUMED_VOCABULARY = 100
 _HIGHEST_RANK = 32  # numpy's.
-_AUDIO_WORDS = ("audio", "wav", "speech", "pcm", "input_values")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def make_feed(inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int],
     feed: Feed = {}
     for spec in inputs:
         shape, given = shapes[spec.name], (like or {}).get(spec.name)
-        is_copied = spec.role in (Role.OTHER, Role.CHOICE) and spec.dtype.kind != "b"
+        is_copied = (spec.is_data or spec.role is Role.CHOICE) and spec.dtype.kind != "b"
         if is_copied and isinstance(given, np.ndarray) and given.size:
             values = np.resize(given, shape)
         else:
@@ -85,13 +85,6 @@ def axis_names(inputs: Sequence[Input]) -> set[str]:
             if not isinstance(size, int):
                 names.update(filter(None, (size, f"{spec.name}:{axis}")))
     return names
-
-
-def is_audio(spec: Input) -> bool:
-    """Whether a long window slides along the input, or its name says that it is a waveform."""
-    is_one_track = len(spec.shape) in (1, 2) or (len(spec.shape) == 3 and spec.shape[1] in (1, 2))
-    has_audio_name = any(word in spec.name.lower() for word in _AUDIO_WORDS)
-    return is_one_track and not spec.is_setting and (spec.window >= 64 or has_audio_name)
 
 
 def shapes_of(
@@ -126,7 +119,7 @@ class _Sizer:
             return spec.hints[axis]
 
         # What the axis's name and place suggest.
-        leads = axis == 0 and (len(spec.shape) > 1 or spec.role in (Role.LENGTHS, Role.OFFSETS))
+        leads = axis == 0 and (len(spec.shape) > 1 or spec.role in (Role.LENGTH, Role.OFFSETS))
         if "batch" in word or ((leads or declared in self.batch_axes) and "seq" not in word):
             return recipe.batch
         if "+" in word or "total" in word:
@@ -154,7 +147,7 @@ def _values(spec: Input, shape: tuple[int, ...], recipe: Recipe, length: int, rn
             return _real_tokens(shape, recipe)
         case Role.POSITIONS:
             return np.broadcast_to(np.arange(shape[-1]) + recipe.past, shape)
-        case Role.LENGTHS:
+        case Role.LENGTH:
             return np.resize(np.ceil(np.array(recipe.filled) * length), shape)
         case Role.OFFSETS:
             return np.linspace(0, length, shape[0], endpoint=False)
@@ -165,9 +158,9 @@ def _values(spec: Input, shape: tuple[int, ...], recipe: Recipe, length: int, rn
     if spec.dtype.kind == "f":
         return _floats(spec, shape, recipe, rng)
     if spec.dtype == np.uint8 and not recipe.positive:
-        axes = image_axes(shape)
+        axes = spec.image_axes(shape)
         return 255 * textures.pictures(shape, axes, rng) if axes else rng.integers(0, 256, shape)
-    if spec.dtype == np.int16 and is_audio(spec):
+    if spec.dtype == np.int16 and spec.role is Role.AUDIO:
         return 32767 * textures.voices(shape, rng)
     if spec.dtype.kind == "O":
         return rng.choice(["a", "the", "model", "half"], shape)
@@ -176,21 +169,21 @@ def _values(spec: Input, shape: tuple[int, ...], recipe: Recipe, length: int, rn
 
 def _setting(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
     if spec.dtype.kind == "b":
-        return np.full(shape, recipe.past > 0 if "cache" in spec.name else recipe.variant % 2 == 0)
+        return np.full(shape, recipe.past > 0 if has_word(spec.name, "cache") else recipe.variant % 2 == 0)
     if spec.dtype.kind in "iu":
         return np.full(shape, 1 if recipe.positive else 3)
     return rng.uniform(0.5, 1, shape)
 
 
 def _floats(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
-    if axes := image_axes(shape):
+    if axes := spec.image_axes(shape):
         pictures = textures.pictures(shape, axes, rng)
         if spec.full_scale:
             return spec.full_scale * pictures
         return 0.05 + 0.95 * pictures if recipe.positive else 4 * pictures - 2  # As after ImageNet's normalisation.
     if recipe.positive:
         return rng.uniform(0.05, 1, shape)
-    if is_audio(spec):
+    if spec.role is Role.AUDIO:
         return (spec.full_scale or 1) * textures.voices(shape, rng)
     # Another model's states are small. At a scale of 1, attention over them is chaotic even in fp32.
     return rng.standard_normal(shape, np.float32) * (0.1 if spec.is_embedding else 1)

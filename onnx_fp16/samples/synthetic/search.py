@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from onnx_fp16.errors import InputError, RunError, suggestion
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.graph.interface import cache_pairs
+from onnx_fp16.interface import Interface
+from onnx_fp16.interface.decoding import next_feed
+from onnx_fp16.interface.roles import Input, Role
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
 from onnx_fp16.samples.cost import cost_of, predicts_its_length
-from onnx_fp16.samples.scenario import decoding_of
-from onnx_fp16.samples.synthetic.feeds import Recipe, axis_names, distinct_feeds, is_audio, make_feed, shapes_of
-from onnx_fp16.samples.synthetic.roles import Input, Role, describe_inputs
+from onnx_fp16.samples.synthetic.feeds import Recipe, axis_names, distinct_feeds, make_feed, shapes_of
 from onnx_fp16.targets.half import FLOAT16
 
 SAMPLE_COUNT = 4
@@ -34,9 +34,8 @@ class Accepted(NamedTuple):
 
 
 class Synthesiser:
-    def __init__(self, flow: Flow, shapes: Mapping[str, int]) -> None:
-        self.flow, self.shapes = flow, shapes
-        self.inputs = describe_inputs(flow)
+    def __init__(self, flow: Flow, interface: Interface, shapes: Mapping[str, int]) -> None:
+        self.flow, self.interface, self.inputs, self.shapes = flow, interface, interface.inputs, shapes
         self.first_error = ""
         self._costs: dict[object, float] = {}
         known = axis_names(self.inputs)
@@ -67,14 +66,10 @@ class Synthesiser:
         yield first.feed, first.outputs
         if not self.inputs:
             return
-        has_cache = any(spec.role is Role.CACHE for spec in self.inputs)
-        latest = first
+        latest, cache = first, self.interface.cache
         for variant in range(1, SAMPLE_COUNT):
-            if has_cache and variant % 2:  # Every other sample of a decoder is the step after the one before.
-                decoding = decoding_of(
-                    self.inputs, cache_pairs(latest.feed, latest.outputs), latest.feed, latest.outputs
-                )
-                feed = decoding.next_feed(latest.feed, latest.outputs)
+            if cache and variant % 2:  # Every other sample of a decoder is the step after the one before.
+                feed = next_feed(self.interface, cache, latest.feed, latest.outputs)
                 if (outputs := self._outputs(run, feed)) is not None:
                     yield feed, outputs
                     continue
@@ -126,7 +121,7 @@ class Synthesiser:
 
 
 def _signals(inputs: Sequence[Input]) -> list[Input]:
-    return [spec for spec in inputs if spec.role is Role.OTHER and (spec.dtype.kind == "f" or spec.dtype == "uint8")]
+    return [spec for spec in inputs if spec.is_data and (spec.dtype.kind == "f" or spec.dtype == "uint8")]
 
 
 def _recipes(inputs: Sequence[Input]) -> list[Recipe]:
@@ -138,7 +133,7 @@ def _recipes(inputs: Sequence[Input]) -> list[Recipe]:
         channels = planes[0].hints.get(1, planes[0].shape[1])
         is_latent = isinstance(channels, int) and channels > 3 and planes[0].is_dynamic(3)
         lengths = [32, 16, 64, 8, 224] if is_latent else [224, 128, 48, 32, 64, 256, 640, 8]
-    elif any(map(is_audio, open_ended)):
+    elif any(spec.role is Role.AUDIO for spec in open_ended):
         lengths = [max(16000, 4 * max(spec.window for spec in open_ended)), 512, 4000, 64, 256, 8]
     elif any(len(spec.shape) == 2 for spec in open_ended):
         lengths = [512, 16000, 64, 256, 8]

@@ -1,4 +1,4 @@
-"""Stand-ins for images and audio. White noise averages out in the first layer, and so understates every range."""
+"""Made-up images and audio. White noise averages out in the first layer, and so understates every range."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ def target(half: HalfType) -> Target:
         name="cuda",
         label="CUDA",
         half=half,
-        provider="cuda",
+        backends=("cuda", "simulated"),
         uses_tf32=True,
         tf32_remedy='Give the CUDA provider the option {"use_tf32": 0}',
         half_kernel=partial(common.kernel_in_table, table),

@@ -25,8 +25,7 @@ def target(half: HalfType) -> Target:
         label="WebGPU",
         half=half,
         has_tensor_cores=False,
-        provider="webgpu",
-        searches_in_simulation=True,
+        backends=("webgpu", "simulated"),
         half_kernel=partial(common.kernel_in_table, _TABLE),
         unstable={
             **common.unstable_operators(half, "WebGPU"),

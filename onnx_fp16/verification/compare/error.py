@@ -17,6 +17,7 @@ from onnx_fp16.verification.compare.gates import Gates
 from onnx_fp16.verification.compare.profile import Profile, profile_of, real_elements
 
 _WEAKEST_STAND_IN = 1e4  # What other converters put in a mask's place.
+_SAME_MASK = 1e-3  # Two masks are the same if they differ by less than this share.
 _ONE_FILL = 10  # How many tolerances a single fill may be off by.
 
 
@@ -87,6 +88,24 @@ def difference(
     return found
 
 
+def relative_error(reference: np.ndarray, candidate: np.ndarray, atol: float = 0.0) -> float:
+    """The same error for two arrays of which nothing is known, so that no value is a fill and none is excused.
+
+    Masks of -1e9 or below and values that are not finite must be in the same places, and are then left out.
+    """
+    if reference.shape != candidate.shape:
+        return math.inf
+    if reference.dtype.kind != "f":
+        return _labels(reference, candidate, None).relative_l2
+    reference = reference.astype(np.float64)
+    ordinary = np.isfinite(reference) & (reference > -MASK_MAGNITUDE)
+    if not np.allclose(candidate[~ordinary], reference[~ordinary], rtol=_SAME_MASK, equal_nan=True):
+        return math.inf
+    wanted = reference[ordinary]
+    distance = _norm(candidate[ordinary] - wanted)
+    return _ratio(distance, max(_norm(wanted), atol * math.sqrt(wanted.size))) if math.isfinite(distance) else math.inf
+
+
 def new_non_finite(expected: np.ndarray, actual: np.ndarray) -> str | None:
     """Says how many values are NaN or infinite where the reference is finite. None if there are none."""
     fresh = ~np.isfinite(actual)
@@ -134,9 +153,7 @@ def _floats(
         gates.add(expected, actual, error, real)
 
     distance, floor = _norm(error), atol * math.sqrt(count)
-    relative = math.inf if distance else 0.0
-    if max(size, floor):
-        relative = distance / max(size, floor)
+    relative = _ratio(distance, max(size, floor))
     shown, cosine = size > floor, 1.0
     if shown:
         cosine = min((size**2 + own_size**2 - distance**2) / (2 * size * own_size), 1.0) if own_size else 0.0
@@ -166,6 +183,12 @@ def _fills(expected: np.ndarray, actual: np.ndarray, fills: Fills) -> Difference
     needed = max(math.sqrt(np.mean(errors**2)), float(errors.max()) / _ONE_FILL)
     cause = f"its fills, such as {expected[errors.argmax()]:.3g}, are off by up to {errors.max():.2e} of their size"
     return Difference(needed=needed, cause=cause, shown=True, excused=stand_ins)
+
+
+def _ratio(distance: float, size: float) -> float:
+    if size:
+        return distance / size
+    return math.inf if distance else 0.0
 
 
 def _norm(values: np.ndarray) -> float:

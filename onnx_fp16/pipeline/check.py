@@ -1,0 +1,146 @@
+"""The check of a written file, for `optimize` and `verify` alike. Nothing else makes a verdict on a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.errors import InputError, RunError
+from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.precision import census, work
+from onnx_fp16.precision.weights import is_strict
+from onnx_fp16.report.text import share_text
+from onnx_fp16.runtime.backends import Backend
+from onnx_fp16.runtime.loading import Loading
+from onnx_fp16.simulation.tf32 import fp32_products
+from onnx_fp16.storage.reader import Loaded
+from onnx_fp16.targets import HalfType
+from onnx_fp16.verification import wording
+from onnx_fp16.verification.comparison import Comparison
+from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.outputs import interface_fault
+from onnx_fp16.verification.workload import measure_work
+
+_NOTHING_SHOWN = (
+    "Nothing was shown: on every sample the reference is empty, ignored, or below the floor that atol sets. "
+    "Give samples that make the model respond, or lower atol."
+)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """How much of a file is in the half type."""
+
+    weights: tuple[census.Weight, ...] = ()
+    stored_share: float = 0.0
+    widened_share: float = 0.0
+    work_share: float = 0.0
+    measured_work: Mapping[str, float] | None = None
+    """Multiply-adds by step. They are measured only if some of the matrix work is in each precision."""
+
+    @property
+    def fp32_weights(self) -> list[str]:
+        return [weight.name for weight in census.fp32_weights(list(self.weights))]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    file: Loaded
+    flow: Flow | None
+    """The model as it was read back from the file. None if it is not a valid one."""
+    contents: Contents
+    loading: Loading
+    backend: Backend | None
+    comparison: Comparison | None
+    """Both are None if no model was run."""
+    failures: list[str]
+    """Why the file does not pass, in sentences. It passes if it was run and there are none."""
+    tf32_warning: str | None = None
+
+    @property
+    def word(self) -> str:
+        return "failed" if self.failures else "passed" if self.comparison else "unverified"
+
+
+def check(file: Loaded, config: OptimizationConfig, half: HalfType, judge: Judge | None) -> Verdict:
+    """Read the file, load it as it is written, and compare it with the reference. Without a judge, only read it."""
+    flow, loading = _read_and_load(file, half, judge)
+    comparison = None
+    if judge and flow and not loading.fault:
+        comparison = judge.compare_on_everything(flow.model)
+    elif judge:
+        comparison = Comparison(judge.evidence, fault=loading.fault)
+    runs = comparison is not None and not comparison.fault
+    contents = _contents(flow, half, judge if runs else None) if flow else Contents()
+
+    failures = []
+    if judge and judge.backend.fault:
+        failures.append(f"Nothing can pass here: {judge.backend.fault}")
+    if fault := comparison.fault if comparison else loading.fault:
+        failures.append(fault)
+    elif comparison and comparison.score > 1:
+        failures += wording.beyond_tolerance(comparison)
+    elif comparison and not any(found.shown for found in wording.judged(comparison)):
+        failures.append(_NOTHING_SHOWN)
+    if flow:
+        failures += _unmet_demands(config, half, flow, contents)
+    tf32_warning = _tf32_warning(judge, flow) if judge and flow and not failures else None
+    return Verdict(file, flow, contents, loading, judge.backend if judge else None, comparison, failures, tf32_warning)
+
+
+def _read_and_load(file: Loaded, half: HalfType, judge: Judge | None) -> tuple[Flow | None, Loading]:
+    try:
+        flow = Flow(canonicalise(file).model)
+    except InputError as error:
+        cause = str(error).replace(str(file.path), Path(file.name).name).rstrip(".")
+        return None, Loading(fault=f"The {half.label} model does not load: {cause}.")
+    if judge is None:
+        return flow, Loading()
+    if fault := interface_fault(judge.reference.model, file.model):
+        return flow, Loading(fault=fault)
+    feeds = [sample.feed.load for sample in judge.evidence.samples]
+    return flow, judge.backend.load(file, flow, judge.reference.model, feeds)
+
+
+def _contents(flow: Flow, half: HalfType, judge: Judge | None) -> Contents:
+    weights, measured, by_step = census.weights(flow.model, half), None, {}
+    if work.is_mixed(flow, half):
+        with suppress(RunError):  # An estimate is then all that there is.
+            measured = measure_work(judge, flow) if judge else None
+        by_step = work.estimate_work(flow, half) if measured is None else measured
+    stored, widened = census.weight_shares(flow, weights, half)
+    return Contents(tuple(weights), stored, widened, work.half_share(flow, by_step, half), measured)
+
+
+def _unmet_demands(config: OptimizationConfig, half: HalfType, flow: Flow, contents: Contents) -> Iterator[str]:
+    """What the settings ask of the file, apart from its answers."""
+    if is_strict(config) and contents.fp32_weights:
+        first, *others = contents.fp32_weights
+        cause = f"{config.half_type} cannot hold it, or its operator needs fp32"
+        if first in flow.inputs:
+            cause = "it is also an input, whose type --half-io changes"
+        more = f" Nor can {len(others)} more." if others else ""
+        yield f"weights_precision is {config.weights_precision}, but {first!r} cannot be stored so: {cause}.{more}"
+    if contents.work_share < config.min_fp16_share:
+        yield (
+            f"Only {share_text(contents.work_share)} of the matrix work is in {half.label}, and "
+            f"--min-fp16-share asks for {config.min_fp16_share * 100:g} %."
+        )
+
+
+def _tf32_warning(judge: Judge, flow: Flow) -> str | None:
+    """The verdict holds for fp32 products with all their digits. By default a GPU gives them only 10 bits."""
+    if not judge.target.uses_tf32 or not (products := fp32_products(flow)):
+        return None
+    found = judge.on(replace(judge.backend, tf32=True)).compare(flow.model, judge.evidence.samples, give_up_above=1)
+    if found.score <= 1:
+        return None
+    cause = found.fault or "Output {0.output!r} then fails: {0.cause}.".format(found.exceeded(binding=True)[0])
+    return (
+        f"The model is within tolerance only with TF32 off. By default a GPU gives its {len(products)} fp32 products "
+        f"only 10 bits. {cause} {judge.target.tf32_remedy}."
+    )

@@ -1,0 +1,141 @@
+"""The search for a plan: rules, ranges, rewrites and repair. It works in memory, and never makes a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from onnx_fp16.pipeline.candidate import Candidate, apply
+from onnx_fp16.pipeline.optimised import STREAM_SCALING, optimise
+from onnx_fp16.pipeline.source import Source
+from onnx_fp16.pipeline.workspace import Workspace
+from onnx_fp16.tuning.deadline import Deadline
+from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
+from onnx_fp16.tuning.repair import repair
+from onnx_fp16.verification.comparison import Comparison
+from onnx_fp16.verification.judge import Judge
+
+
+class Search:
+    """`first` gives a candidate, and `improve` a better one from what the check found. Only a judge runs models."""
+
+    def __init__(self, workspace: Workspace, source: Source, judge: Judge | None) -> None:
+        self._workspace, self._source, self._judge = workspace, source, judge
+        self._deadline = Deadline(workspace.config.time_limit)
+        self._first_rewrites: list[str] = []
+        self.runs = 0
+        """How many plans repair has tried."""
+
+    def first(self) -> Candidate:
+        """The plan that follows from the rules and the ranges. Most models need no more, so the check measures it.
+
+        Only where the check's backend is too slow to search on is the whole search made here, in the simulation.
+        """
+        judge = self._judge and self._judge.on(self._judge.backend.for_search)
+        candidate = self._planned(judge, without=())
+        self._first_rewrites = self._rewrites(candidate)
+        if judge is None or judge is self._judge:
+            return candidate
+        return self._best_from(judge, self._measured(judge, candidate), wants_margin=True)
+
+    def improve(self, candidate: Candidate, checked: Comparison) -> Candidate | None:
+        """A better candidate than the one that gave `checked`. None if there is none, or no need for one."""
+        judge, is_new = self._judge, candidate.comparison is None
+        if judge is None or judge.backend.fault or (not is_new and checked.score <= 1):
+            return None
+        if _is_wrong(candidate) and judge.backend.for_search is judge.backend:
+            return None  # The check found only what the search has failed to mend already.
+        start = self._measured(judge, candidate) if checked.fault else replace(candidate, comparison=checked)
+        if checked.fault and not _is_wrong(start) and self._rewrites(start):
+            # Only the file shows the fault, so no trial can tell which rewrite causes it.
+            start = self._measured(judge, self._planned(judge, without=self._all_rewrites))
+        best = self._best_from(judge, start, wants_margin=is_new)
+        return None if best.plan is candidate.plan else best
+
+    def notes(self, result: Candidate) -> list[str]:
+        left_out = [kind for kind in self._first_rewrites if kind not in self._rewrites(result)]
+        names = ("The scaling of streams" if kind == STREAM_SCALING else f"The fusion {kind}" for kind in left_out)
+        notes = [f"{name} was left out: with it the model fails verification." for name in names]
+        if self._deadline.was_reached:
+            notes.append("The search reached --time-limit. This is the best candidate that it had found by then.")
+        return notes
+
+    def _best_from(self, judge: Judge, candidate: Candidate, wants_margin: bool) -> Candidate:
+        repaired = partial(self._repaired, judge, wants_margin)
+        fusions = [kind for kind in self._all_rewrites if kind != STREAM_SCALING]
+        if _is_wrong(candidate) and candidate.graph.fusions:  # To do without a fusion costs less than any repair.
+            candidate = self._with_fewer(judge, candidate, fusions, lambda unrepaired: unrepaired)
+        candidate = repaired(candidate)
+        if _is_wrong(candidate) and self._rewrites(candidate):
+            candidate = self._with_fewer(judge, candidate, self._all_rewrites, repaired)
+        return candidate
+
+    def _with_fewer(
+        self, judge: Judge, wrong: Candidate, kinds: Sequence[str], finish: Callable[[Candidate], Candidate]
+    ) -> Candidate:
+        """A candidate that does without as few of these rewrites as will make it right. Otherwise the `wrong` one."""
+
+        def without(left_out: Sequence[str]) -> Candidate:
+            return finish(self._measured(judge, self._planned(judge, left_out)))
+
+        bare = without(kinds)
+        if _is_wrong(bare):
+            return wrong
+        # The later a rewrite comes, the more it holds inside, and so the likelier it is to be the cause.
+        left_out: list[str] = []
+        best = wrong
+        while _is_wrong(best):
+            applied = [kind for kind in self._rewrites(best) if kind in kinds]
+            if not applied:
+                return bare
+            left_out.append(applied[-1])
+            best = without(left_out)
+        if len(left_out) > 1 and not _is_wrong(only_the_last := without(left_out[-1:])):
+            return only_the_last
+        return best
+
+    def _repaired(self, judge: Judge, wants_margin: bool, candidate: Candidate) -> Candidate:
+        workspace, planner = self._workspace, candidate.graph.planner
+        if not (workspace.config.repair and workspace.config.fp16):
+            return candidate
+        assert candidate.comparison
+        start = Measured(candidate.findings, candidate.comparison)
+        if not start.comparison.lacks_margin and not start.comparison.missed:
+            return candidate
+        with (
+            workspace.stage("repair"),
+            closing(PlanRunner(planner, judge, partial(apply, workspace), self._deadline)) as runner,
+        ):
+            best = repair(runner, start, wants_margin)
+        self.runs += runner.trials
+        return (
+            candidate
+            if best is start
+            else Candidate(candidate.graph, best.findings, planner.plan(best.findings), best.comparison)
+        )
+
+    def _planned(self, judge: Judge | None, without: Sequence[str]) -> Candidate:
+        graph = optimise(self._workspace, self._source, judge, without)
+        with self._workspace.stage("plan"):
+            return Candidate(graph, graph.findings, graph.planner.plan(graph.findings))
+
+    def _measured(self, judge: Judge, candidate: Candidate) -> Candidate:
+        with self._workspace.stage("verify"):
+            model = apply(self._workspace, candidate.graph.planner.flow.model, candidate.plan)
+            return replace(candidate, comparison=judge.compare_on_everything(model))
+
+    @property
+    def _all_rewrites(self) -> list[str]:
+        """In the order in which they are applied."""
+        return [*(fusion.kind for fusion in self._workspace.target.fusions), STREAM_SCALING]
+
+    def _rewrites(self, candidate: Candidate) -> list[str]:
+        applied = {*candidate.graph.fusions, *candidate.graph.changes_by_pass}
+        return [kind for kind in self._all_rewrites if kind in applied]
+
+
+def _is_wrong(candidate: Candidate) -> bool:
+    """Whether the search has measured an error beyond the tolerance."""
+    return candidate.comparison is not None and candidate.comparison.score > 1

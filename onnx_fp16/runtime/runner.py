@@ -1,0 +1,87 @@
+"""Runs a model so that its outputs can be compared: in real or simulated half precision, with its noise fixed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Self
+
+from onnx import ModelProto
+
+from onnx_fp16.graph import edit, types
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.runtime.feeds import Feed, Outputs, declared_types, retyped
+from onnx_fp16.runtime.segmented import Program
+from onnx_fp16.runtime.tables import SparseTables
+from onnx_fp16.simulation import tf32
+from onnx_fp16.simulation.adapters import spell_out, widen_interface
+from onnx_fp16.simulation.noise import fix_noise
+from onnx_fp16.simulation.rounding import simulate
+from onnx_fp16.storage.scratch import Scratch
+from onnx_fp16.targets import Target
+
+Instrument = Callable[[ModelProto], None]
+"""Edits a graph that is about to run, in which values still have their names."""
+
+
+class Runner:
+    """On the CPU provider, it runs the model's simulation. It takes floats of any precision as inputs."""
+
+    def __init__(
+        self,
+        model: ModelProto,
+        executor: Executor,
+        target: Target,
+        scratch: Scratch,
+        *,
+        seeds: Mapping[str, int] | None = None,
+        instrument: Instrument | None = None,
+    ) -> None:
+        is_simulated = executor.provider == "cpu"
+        prepared = simulate(model, target) if is_simulated else edit.copy(model)
+        self.is_random = fix_noise(prepared, seeds or {})
+        if is_simulated and executor.tf32:
+            tf32.round_factors(prepared, frozenset(step.key for step in tf32.fp32_products(Flow(model))))
+        if instrument:
+            instrument(prepared)
+        if is_simulated:
+            spell_out(prepared, target)
+        if not target.half.is_native:
+            widen_interface(prepared, target.half)
+        self._tables = SparseTables(prepared, executor, scratch)
+
+        self._declared_inputs = declared_types(model)
+        self._prepared_inputs = declared_types(prepared)
+        half = target.half.tensor_type
+        self._half_outputs = {
+            value.name: half
+            for value in model.graph.output
+            if types.spell(value.type) == half and target.half.is_native
+        }
+
+        self._program = Program(prepared, executor, scratch, self._tables.names)
+        self._session = self._program.open()
+        self._has_run = False
+        self.cpu_nodes = self._session.cpu_nodes
+
+    def run(self, feed: Feed, names: list[str] | None = None, time_limit: float | None = None) -> Outputs:
+        # The simulation takes a sequence of halves as one of floats, but their values must be rounded all the same.
+        feed = retyped(retyped(feed, self._declared_inputs), self._prepared_inputs)
+        has_new_rows = self._tables.fill(feed)
+        # A generator moves on with each run, and every sample must get the same noise in any order.
+        has_drawn_noise = self.is_random and self._has_run
+        if has_new_rows or has_drawn_noise or not self._session.is_alive:
+            self._session.close()
+            self._session = self._program.open()
+        self._has_run = True
+        return retyped(self._session.run(feed, names, time_limit), self._half_outputs)
+
+    def close(self) -> None:
+        self._session.close()
+        self._tables.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,79 @@
+"""Runs plans of one graph in memory, and compares each with the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from onnx_fp16.graph.flow import Step
+from onnx_fp16.precision.plan import Findings, Plan
+from onnx_fp16.precision.planner import Planner
+from onnx_fp16.samples.scenario import ONCE
+from onnx_fp16.tuning.deadline import Deadline
+from onnx_fp16.tuning.segment_cache import ApplyPlan, SegmentCache
+from onnx_fp16.verification.comparison import Comparison
+from onnx_fp16.verification.evidence import Sample
+from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.selections import before_selections, selecting_steps
+from onnx_fp16.verification.workload import Workload, sketch_workload
+
+
+class Measured(NamedTuple):
+    """Findings, with what the plan that is made from them gives."""
+
+    findings: Findings
+    comparison: Comparison
+
+
+class PlanRunner:
+    """It holds loaded models until it is closed."""
+
+    def __init__(self, planner: Planner, judge: Judge, apply: ApplyPlan, deadline: Deadline) -> None:
+        self.planner, self.judge, self.deadline, self._apply = planner, judge, deadline, apply
+        self.trials = 0
+        """How many plans have been tried on it."""
+
+    @cached_property
+    def workload(self) -> Workload:
+        return sketch_workload(self.judge, self.planner.flow)
+
+    def measure(self, findings: Findings) -> Measured:
+        """The whole model, on all the evidence."""
+        self.close()  # Its memory is needed, and the segments load again if there is another trial.
+        model = self._apply(self.planner.flow.model, self.planner.plan(findings))
+        return Measured(findings, self.judge.compare_on_everything(model))
+
+    def compare(self, plan: Plan, samples: Sequence[Sample], give_up_above: float) -> Comparison:
+        in_segments = None
+        if self._runs_in_segments and all(sample.scenario is ONCE for sample in samples):
+            in_segments = self.judge.tally(self._segments.runner_of(plan), samples, give_up_above)
+            if not in_segments.fault:
+                return in_segments
+        whole = self.judge.compare(self._apply(self.planner.flow.model, plan), samples, give_up_above)
+        # onnxruntime's shape inference may refuse a part of a graph that it takes whole.
+        if in_segments and not whole.fault:
+            self._runs_in_segments = False
+        return whole
+
+    def close(self) -> None:
+        if "_segments" in vars(self):
+            self._segments.close()
+
+    @cached_property
+    def _segments(self) -> SegmentCache:
+        return SegmentCache(self.planner.flow, self.workload, self.judge, self._apply)
+
+    @cached_property
+    def _runs_in_segments(self) -> bool:
+        """A GPU optimises across any border. And excusing a near tie in a selection needs the whole model."""
+        planner = self.planner
+        if not self.judge.backend.is_simulated or planner.config.converter != "native":
+            return False
+        selecting = selecting_steps(planner.flow, planner.facts.half)
+        return not any(map(self._may_round, before_selections(planner.flow, selecting)))
+
+    def _may_round(self, step: Step) -> bool:
+        if keep := self.planner.static.get(step.key):
+            return not keep.exact and any(port.value in self.planner.flow.stored for port in step.reads)
+        return step in self.planner.facts.flexible

@@ -1,0 +1,109 @@
+"""Puts a comparison on all the evidence into the sentences and the entries of a report. It runs no model."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_fp16.report import Excuse, OutputError, ProbeResult
+from onnx_fp16.verification import spans
+from onnx_fp16.verification.compare import excuses
+from onnx_fp16.verification.compare.error import Difference
+from onnx_fp16.verification.comparison import Comparison, Measurement
+from onnx_fp16.verification.evidence import Sample
+
+_LISTED_OUTPUTS = 3
+
+
+def beyond_tolerance(comparison: Comparison) -> list[str]:
+    """A sentence for each output whose error is too high, and one that says which tolerance they would need."""
+    failed, lines = _failed_outputs(comparison), []
+    for name, worst in list(failed.items())[:_LISTED_OUTPUTS]:
+        place = worst.sample.name if worst.sample else "the samples taken together"
+        lines.append(f"Output {name!r} fails on {place}: {worst.cause} (tolerance {worst.limit:.1e}).")
+    if len(failed) > _LISTED_OUTPUTS:
+        lines.append(f"{len(failed) - _LISTED_OUTPUTS} more outputs fail.")
+    if failed:
+        lines.append(_tolerance_advice(max(each.needed for each in comparison.exceeded(binding=True))))
+    return lines
+
+
+def beyond_the_samples(comparison: Comparison) -> list[str]:
+    """A sentence for each probe or rollout on which the model stops being right."""
+    return [
+        f"Output {worst.output!r} stops being right on {sample.name}: {worst.cause}."
+        if sample.change
+        else f"The model may drift. After {sample.name}, output {worst.output!r} is wrong: {worst.cause}."
+        for sample, worst in comparison.missed.items()
+    ]
+
+
+def judged(comparison: Comparison) -> list[Difference]:
+    """The worst difference of each output that is not ignored."""
+    return [found for name, found in comparison.differences.items() if name in comparison.evidence.limits]
+
+
+def outputs(comparison: Comparison) -> dict[str, OutputError]:
+    failed, evidence, entries = _failed_outputs(comparison), comparison.evidence, {}
+    for name, found in comparison.differences.items():
+        reason, setting = None, evidence.tolerances[name]
+        if name in failed:
+            reason = failed[name].cause
+        elif not math.isfinite(found.relative_l2):
+            reason = found.cause
+        elif name not in evidence.limits:
+            reason = "ignored"
+        elif not found.shown:
+            reason = "its reference is empty or near zero"
+        tolerance = setting if isinstance(setting, float) else None
+        entries[name] = OutputError(
+            found.relative_l2, found.max_abs, found.cosine, tolerance, name not in failed, reason
+        )
+    return entries
+
+
+def excused(comparison: Comparison) -> list[Excuse]:
+    """All that was left out of the comparison on the samples proper."""
+    found = []
+    for name, difference in comparison.differences.items():
+        if name in comparison.evidence.limits:
+            found += [excuses.excuse(kind, name, n, difference.elements) for kind, n in difference.excused.items()]
+    return found + comparison.near_ties
+
+
+def probes(comparison: Comparison) -> list[ProbeResult]:
+    results = []
+    for probe in _judged_probes(comparison):
+        assert probe.change
+        errors = [
+            found.relative_l2
+            for name, found in comparison.by_sample[probe].items()
+            if name in comparison.evidence.limits
+        ]
+        results.append(
+            ProbeResult(probe.change.input, probe.name, max(errors, default=0.0), probe not in comparison.missed)
+        )
+    return results
+
+
+def checked_spans(comparison: Comparison) -> dict[str, str]:
+    return spans.describe([(p.change, p not in comparison.missed) for p in _judged_probes(comparison) if p.change])
+
+
+def _judged_probes(comparison: Comparison) -> list[Sample]:
+    return [p for p in comparison.evidence.probes if p in comparison.by_sample and p not in comparison.unsteady]
+
+
+def _failed_outputs(comparison: Comparison) -> dict[str, Measurement]:
+    """Each output whose error is too high, with its worst figure. The worst output comes first."""
+    failed: dict[str, Measurement] = {}
+    # A gate's figure says little once the error itself is too high.
+    for each in sorted(comparison.exceeded(binding=True), key=lambda each: each.sample is None):
+        failed.setdefault(each.output, each)
+    return failed
+
+
+def _tolerance_advice(needed: float) -> str:
+    if not math.isfinite(needed):
+        return "No tolerance would pass."
+    second_digit = 10.0 ** (math.floor(math.log10(needed)) - 1)
+    return f"A tolerance of {math.ceil(needed / second_digit) * second_digit:.1e} would pass."
