@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/onnx-fp16 optimize hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx -o build/minilm.fp16.onnx --force
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Every one of onnx's node tests, and 1,000 damaged files, where `test` runs a seeded share.
 test-all: install

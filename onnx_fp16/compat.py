@@ -162,7 +162,7 @@ def _with_blocks(
         op_block_list=DEFAULT_OP_BLOCK_LIST if ops is None else ops,  # type: ignore[arg-type]
         node_block_list=() if nodes is None else nodes,  # type: ignore[arg-type]
     )
-    held = [node for outer in walk.node_lists(model) for node in walk.with_inner_nodes(outer)]
+    held = walk.all_nodes(model)
     unused = set(DEFAULT_OP_BLOCK_LIST).difference(node.op_type for node in held)  # No typing mistakes, these.
     names = set(given.node_block_list)
     names.update([walk.label(node) for node in held if not node.name] if "" in names else ())

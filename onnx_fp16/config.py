@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from functools import cache, wraps
@@ -38,12 +38,13 @@ def _one_of(*choices: str) -> Meta:
 
 # msgspec checks each setting against its annotation. The description is what an error says that the value must be.
 _Flag = Annotated[bool, Meta(description="true or false")]
-_Number = Annotated[float, Meta(ge=0, le=sys.float_info.max, description="a finite number, 0 or more")]
+Number = Annotated[float, Meta(ge=0, le=sys.float_info.max, description="a finite number, 0 or more")]
 _Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+Positive = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 _Text = Annotated[str, Meta(description="a string")]
 _Texts = Annotated[Sequence[str], Meta(description="a list of strings")]
 _Precision = Annotated[str, _one_of("float16", "bfloat16", "float32")]
-_OutputTolerance = Annotated[_Number | Literal["ignore"], Meta(examples=["ignore"], description='a number or "ignore"')]
+_OutputTolerance = Annotated[Number | Literal["ignore"], Meta(examples=["ignore"], description='a number or "ignore"')]
 
 
 def _noting_what_is_named(cls: type[_Class]) -> type[_Class]:
@@ -79,8 +80,8 @@ class OptimizationConfig:
     repair: _Flag = True
     repair_runs: _Count = 120
     keep_failed: _Flag = False
-    tolerance: _Number | None = None
-    atol: _Number = 1e-5
+    tolerance: Number | None = None
+    atol: Number = 1e-5
     output_tolerances: Mapping[str, OutputTolerance] = field(default_factory=dict, hash=False)
     provider: Annotated[str, _one_of("auto", "cuda", "webgpu", "simulated")] = "auto"
     converter: Annotated[str, _one_of("native", "onnxconverter-common")] = "native"
@@ -97,7 +98,7 @@ class OptimizationConfig:
     op_libraries: _Texts = ()
     keep_outputs: _Texts = ()
     min_fp16_share: Annotated[float, Meta(ge=0, le=1, description="a share from 0 to 1, such as 0.9")] = 0.0
-    time_limit: _Number | None = None
+    time_limit: Number | None = None
     save_plan: _Text | None = None
     plan: _Text | None = None
     revision: _Text | None = None
@@ -105,8 +106,8 @@ class OptimizationConfig:
     def __post_init__(self) -> None:
         for name, kind in _kinds().items():
             value = getattr(self, name)
-            checked = _checked_table(name, value) if name in _TABLE_ENTRIES else _checked(name, value, kind)
-            object.__setattr__(self, name, checked)
+            value = _checked_table(name, value) if name in _TABLE_ENTRIES else checked(name, value, kind)
+            object.__setattr__(self, name, value)
         if self.target == "webgpu" and self.half_type == "bfloat16":
             raise InputError("WebGPU has no bfloat16. Convert to float16, or for another target.")
         if self.output_dtype not in (None, "float32", self.half_type):
@@ -164,6 +165,17 @@ def matches(name: str, globs: Iterable[str]) -> bool:
     return any(name == glob or fnmatchcase(name, glob) for glob in globs)
 
 
+def by_glob(table: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    """The entry for `name`. Its own beats that of a glob, and an earlier glob beats a later one."""
+    return table.get(name, next((table[glob] for glob in table if matches(name, [glob])), default))
+
+
+def unmatched(setting: str, globs: Iterable[str], what: str, names: Collection[str]) -> list[str]:
+    """A sentence for each of the setting's globs that matches none of the names."""
+    idle = (glob for glob in globs if not any(matches(name, [glob]) for name in names))
+    return [f"{setting}: no {what} matches {glob!r}.{suggestion(glob, names)}" for glob in idle]
+
+
 def _parse(path: Path) -> dict[str, Any]:
     kind = "JSON" if path.suffix.lower() == ".json" else "TOML"
     try:
@@ -214,23 +226,23 @@ def _checked_table(name: str, table: object) -> dict[str, Any]:
     return {
         key: value
         if name == "output_tolerances" and callable(value)
-        else _checked(f"{name}[{key!r}]", value, _TABLE_ENTRIES[name])
+        else checked(f"{name}[{key!r}]", value, _TABLE_ENTRIES[name])
         for key, value in table.items()
     }
 
 
-def _checked(name: str, value: Any, kind: Any) -> Any:
+def checked(name: str, value: Any, kind: Any) -> Any:
     """The value in its standard form, or an error that says what it must be."""
     if type(None) in get_args(kind):
-        return None if value is None else _checked(name, value, get_args(kind)[0])
+        return None if value is None else checked(name, value, get_args(kind)[0])
     rule: Meta = kind.__metadata__[0]
     standard = _as_list(name, value) if kind == _Texts else _as_single(value, is_choice=bool(rule.examples))
     try:
-        checked = msgspec.convert(standard, kind)
+        converted = msgspec.convert(standard, kind)
     except msgspec.ValidationError:
         hint = suggestion(str(standard), rule.examples or ())
         raise InputError(f"{name} must be {rule.description}, not {value!r}.{hint}") from None
-    return tuple(checked) if kind == _Texts else checked
+    return tuple(converted) if kind == _Texts else converted
 
 
 def _as_single(value: Any, is_choice: bool = False) -> Any:

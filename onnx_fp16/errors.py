@@ -65,14 +65,13 @@ class ConversionWarning(UserWarning):
 _collected: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
 
 
-def warn(message: str) -> None:
-    """Warn the caller, and note it in the report that is being made."""
-    collected = _collected.get()
-    if collected is not None:
-        if message in collected:
-            return
-        collected.append(message)
-    warnings.warn(message, ConversionWarning, stacklevel=2)
+def warn(*messages: str) -> None:
+    """Warn the caller, and note it in the report that is being made, each message once."""
+    noted = [] if (collected := _collected.get()) is None else collected
+    for message in messages:
+        if message not in noted:
+            noted.append(message)
+            warnings.warn(message, ConversionWarning, stacklevel=2)
 
 
 @contextmanager

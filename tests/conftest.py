@@ -8,6 +8,31 @@ from onnx_fp16 import OptimizationConfig, optimize
 from onnx_fp16.cli import main
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="Fail a test that lacks its set-up, unless that is a GPU or TensorRT."
+    )
+
+
+def fail_if_skipped(report, config):
+    if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"With --no-skips this may not skip. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    may_skip = item.get_closest_marker("gpu") or item.get_closest_marker("tensorrt")
+    return report if may_skip else fail_if_skipped(report, item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A whole module skips when it is imported."""
+    return fail_if_skipped((yield), collector.config)
+
+
 @pytest.fixture
 def convert(tmp_path):
     """Converts a model with these settings, in simulation, and returns the result and the report."""

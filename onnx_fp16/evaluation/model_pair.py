@@ -22,7 +22,7 @@ from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.progress import Stopwatch
 from onnx_fp16.report import Report
 from onnx_fp16.runtime.backends import choose_backend
-from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
+from onnx_fp16.runtime.feeds import Feed, Outputs, floats
 from onnx_fp16.runtime.reference import ReferenceRunner
 from onnx_fp16.runtime.runner import Runner
 from onnx_fp16.simulation.noise import noise_seeds
@@ -121,8 +121,7 @@ class Graph:
     def __call__(self, feed: Feed) -> Outputs:
         self.feeds[_FEEDS_KEPT_OF_A_CASE - 1 :] = [feed]
         outputs = self._pair.run(self.precision, self._place, feed)
-        floats = (array for value in outputs.values() for array in arrays(value) if array.dtype.kind == "f")
-        self.is_broken |= not all(array.max(initial=0) < np.inf for array in floats)
+        self.is_broken |= not all(array.max(initial=0) < np.inf for array in floats(*outputs.values()))
         return outputs
 
     def on_padded(self, feed: Feed, name: str) -> Outputs:

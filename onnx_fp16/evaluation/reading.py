@@ -16,6 +16,7 @@ from onnx_fp16.evaluation.subject import Subject
 from onnx_fp16.graph.io import has_word
 from onnx_fp16.interface.roles import Role
 from onnx_fp16.runtime.feeds import Outputs, arrays
+from onnx_fp16.verification.compare.measures import log_softmax
 
 NO_CLASS = -1
 """Predicted where the scores are NaN or infinite. It equals no label."""
@@ -23,7 +24,6 @@ NO_CLASS = -1
 _SCORES = ("^logits$", "logit", "prob", "score")
 _EMBEDDINGS = ("^sentence_embedding$", "^(?!token).*embed", "^last_hidden_state$", "embed|hidden|pool|feature")
 _SUM_TOLERANCE = 0.02  # Soft labels are often rounded.
-_LEAST_PROBABILITY = 1e-38  # One that underflowed to zero would make every divergence infinite.
 
 
 class Reading:
@@ -208,12 +208,7 @@ class Answers:
 
     @cached_property
     def log_probabilities(self) -> np.ndarray:
-        scores = self.scores.astype(np.float64)
-        if self.targets.reading.is_probability:
-            scores = np.log(np.maximum(scores, _LEAST_PROBABILITY))
-        scores -= scores.max(axis=1, keepdims=True)
-        scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
-        return scores
+        return log_softmax(self.scores, self.targets.reading.is_probability)
 
     @cached_property
     def vectors(self) -> np.ndarray:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from onnx_fp16.report import Report
-from onnx_fp16.report.data import SCHEMA_VERSION, dump, strict
+from onnx_fp16.report.data import Json
 
 PRECISIONS = ("fp32", "fp16")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation:
+class Evaluation(Json):
     """The result of `evaluate`. docs/evaluation.md explains each field."""
 
     source: str
@@ -40,14 +40,5 @@ class Evaluation:
         return None if self.max_drop is None else "failed" if self.failures else "passed"
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as plain data that strict JSON can hold."""
         conversion = self.conversion.to_dict() if self.conversion else None
-        return {
-            "schema_version": SCHEMA_VERSION,
-            "verdict": self.verdict,
-            **strict(asdict(self)),
-            "conversion": conversion,
-        }
-
-    def to_json(self) -> str:
-        return dump(self.to_dict())
+        return super().to_dict() | {"verdict": self.verdict, "conversion": conversion}

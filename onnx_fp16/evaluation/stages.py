@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from onnx_fp16 import files
-from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.config import Number, OptimizationConfig, Positive, checked
 from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.evaluation import rows
-from onnx_fp16.evaluation.arguments import allowance, positive
 from onnx_fp16.evaluation.choices import Choice, Requested, choose, task_for
 from onnx_fp16.evaluation.data import check_source
 from onnx_fp16.evaluation.data.batch import Options
@@ -57,8 +56,8 @@ def evaluate(
     `InputError` if something given cannot be used. docs/evaluation.md describes the data and metrics.
     """
     config = checked_config(config)
-    max_drop = None if max_drop is None else allowance("max_drop", max_drop)
-    batch_size = None if batch_size is None else positive("batch_size", batch_size)
+    max_drop = checked("max_drop", max_drop, Number | None)
+    batch_size = checked("batch_size", batch_size, Positive | None)
     texts = (text_column,) if isinstance(text_column, str) else tuple(text_column or ())
     if len(texts) > 2:
         raise InputError("A model takes one text or a pair, so name one text column or two.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -23,28 +24,33 @@ TOLERANCE = 1e-3
 _FLOOR = 1e-4
 
 
-def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Sequence[Feed]) -> float:
-    """The worst error of `graph` against torch on `feeds`. Raises VerificationError if it is too large."""
+def check_export(path: Path, reference: Callable[[Feed], Feed], feeds: Sequence[Feed]) -> float:
+    """The worst error of the graph against torch on `feeds`. Raises VerificationError if it is too large."""
     assert feeds, "an export is never passed unchecked"
-    worst = 0.0
-    for done, feed in enumerate(feeds):
-        advance("compare with torch", done, len(feeds))
-        with explained(f"The torch model does not run on inputs {describe(feed)}"):
-            expected = reference(feed)
-        try:
-            actual = graph.run(feed)
-        except InputError as error:
-            raise _failure(graph, math.inf, f"The exported {error}") from error
-        gaps = _gaps(actual, expected)
-        if any(gap > TOLERANCE for gap in gaps.values()) and (choices := graph.choices(feed)):
-            with FollowingTies(choices):
-                gaps = _gaps(actual, reference(feed))
-        for name, gap in gaps.items():
-            if gap > TOLERANCE:
-                problem = f"The export differs from torch on inputs {describe(feed)}: {name} is off by {gap:.2g}"
-                raise _failure(graph, gap, f"{problem}, and {TOLERANCE:g} is allowed.")
-            worst = max(worst, gap)
-    return worst
+    errors = []
+    with GraphFile(path) as graph:
+        for done, feed in enumerate(feeds):
+            advance("compare with torch", done, len(feeds))
+            errors.append(_checked_error(graph, reference, feed))
+    return max(errors)
+
+
+def _checked_error(graph: GraphFile, reference: Callable[[Feed], Feed], feed: Feed) -> float:
+    with explained(f"The torch model does not run on inputs {describe(feed)}"):
+        expected = reference(feed)
+    try:
+        actual = graph.run(feed)
+    except InputError as error:
+        raise _failure(graph, math.inf, f"The exported {error}") from error
+    gaps = _gaps(actual, expected)
+    if any(gap > TOLERANCE for gap in gaps.values()) and (choices := graph.choices(feed)):
+        with FollowingTies(choices):
+            gaps = _gaps(actual, reference(feed))
+    for name, gap in gaps.items():
+        if gap > TOLERANCE:
+            problem = f"The export differs from torch on inputs {describe(feed)}: {name} is off by {gap:.2g}"
+            raise _failure(graph, gap, f"{problem}, and {TOLERANCE:g} is allowed.")
+    return max(gaps.values(), default=0.0)
 
 
 def _gaps(actual: Feed, expected: Feed) -> dict[str, float]:

@@ -1,14 +1,12 @@
 """Writes exported graphs, and holds each of them to torch."""
 
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 
 from onnx_fp16.errors import VerificationError, warn
 from onnx_fp16.export.check import check_export
 from onnx_fp16.export.tracing import Exported
 from onnx_fp16.samples.for_folder import FolderSamples
-from onnx_fp16.samples.graph_file import GraphFile
 
 
 def save_graph(exported: Exported, path: Path, opset: int | None) -> None:
@@ -18,8 +16,7 @@ def save_graph(exported: Exported, path: Path, opset: int | None) -> None:
     if not exported.other_feeds:
         return
     try:
-        with closing(GraphFile(path)) as file:
-            check_export(file, exported.reference, exported.other_feeds)
+        check_export(path, exported.reference, exported.other_feeds)
     except VerificationError:
         if exported.fallback is None:
             raise
@@ -31,8 +28,4 @@ def save_graph(exported: Exported, path: Path, opset: int | None) -> None:
 
 
 def errors_against_torch(exported: Mapping[Path, Exported], samples: FolderSamples) -> dict[Path, float | None]:
-    errors: dict[Path, float | None] = {}
-    for path, graph in exported.items():
-        with closing(GraphFile(path)) as file:
-            errors[path] = check_export(file, graph.reference, samples.feeds[path])
-    return errors
+    return {path: check_export(path, graph.reference, samples.feeds[path]) for path, graph in exported.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,7 @@ def export(
         exported = trace(computation, *example_and_axes(computation, feeds))
         exported.save(path, opset)
         if verify:
-            with closing(GraphFile(path)) as graph:
-                check_export(graph, computation.run, [*feeds, *other_sizes(computation, graph, feeds[0])])
+            check_export(path, computation.run, [*feeds, *other_sizes(computation, GraphFile(path), feeds[0])])
     return path, feeds
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from onnx_fp16.config import OptimizationConfig, matches
-from onnx_fp16.errors import InputError, VerificationError, suggestion, warn
+from onnx_fp16.config import OptimizationConfig, matches, unmatched
+from onnx_fp16.errors import InputError, VerificationError, warn
 from onnx_fp16.export import layout
 from onnx_fp16.graph.io import PAST, PRESENT
 from onnx_fp16.libraries import EXPORTING, require
@@ -47,7 +47,10 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
         if config.task:
             warn(f"{folder.name} is already exported, so the task {config.task!r} has no effect.")
     graphs = [GraphFile(path) for path in errors]
-    _check_kept_outputs(config, graphs)
+    outputs, inputs = [name for g in graphs for name in g.outputs], [name for g in graphs for name in g.inputs]
+    if problems := unmatched("--keep-output", config.keep_outputs, "output of any graph", outputs):
+        raise InputError(problems[0])
+    warn(*unmatched("input_roles", config.input_roles, "input of any graph", inputs))
     if config.verify and given and not folder.is_pipeline:
         samples = given_samples(given, graphs, preprocessor)
     elif config.verify and not folder.has_checkpoint:
@@ -63,7 +66,7 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
                 path=graph.path,
                 name=layout.graph_name(relative, config),
                 label=folder.name if folder.has_checkpoint else f"{folder.name.rstrip('/')}/{relative}",
-                config=_with_kept_outputs(_with_half_cache(config, graph), graph),
+                config=_for_graph(config, graph),
                 feeds=feeds,
                 synthetic=samples.synthetic,
                 notes=[*notes, samples.note] if samples.note and feeds else notes,
@@ -96,23 +99,22 @@ def _export(
         raise VerificationError(FolderReport({name: report})) from error
 
 
-def _with_half_cache(config: OptimizationConfig, graph: GraphFile) -> OptimizationConfig:
-    """What one step hands to the next is fp16 on both sides, so that no token pays for casting it."""
-    globs = [f"{PAST}.*", f"{PRESENT}.*"] if config.fp16 else []
+def _for_graph(config: OptimizationConfig, graph: GraphFile) -> OptimizationConfig:
+    """The settings with only those globs that match something of this graph.
+
+    So a graph none of whose outputs is named keeps them all, as the encoder does that a decoder needs.
+    """
+
+    def matching(globs: Iterable[str], names: list[str]) -> list[str]:
+        return [glob for glob in globs if any(matches(name, [glob]) for name in names)]
+
+    # What one step hands to the next is fp16 on both sides, so that no token pays for casting it.
+    handed_on = [f"{PAST}.*", f"{PRESENT}.*"] if config.fp16 else []
     if config.output_dtype == config.half_type:
-        globs.append("encoder_hidden_states")
-    present = [glob for glob in globs if any(matches(name, [glob]) for name in graph.inputs + graph.outputs)]
-    return replace(config, half_io=(*config.half_io, *present))
-
-
-def _check_kept_outputs(config: OptimizationConfig, graphs: Sequence[GraphFile]) -> None:
-    outputs = [name for graph in graphs for name in graph.outputs]
-    for glob in config.keep_outputs:
-        if not any(matches(name, [glob]) for name in outputs):
-            raise InputError(f"--keep-output {glob!r} matches no output of any graph.{suggestion(glob, outputs)}")
-
-
-def _with_kept_outputs(config: OptimizationConfig, graph: GraphFile) -> OptimizationConfig:
-    """A graph none of whose outputs is named keeps them all, as the encoder does that a decoder needs."""
-    globs = [glob for glob in config.keep_outputs if any(matches(name, [glob]) for name in graph.outputs)]
-    return replace(config, keep_outputs=globs)
+        handed_on.append("encoder_hidden_states")
+    return replace(
+        config,
+        half_io=(*config.half_io, *matching(handed_on, graph.inputs + graph.outputs)),
+        keep_outputs=matching(config.keep_outputs, graph.outputs),
+        input_roles={glob: config.input_roles[glob] for glob in matching(config.input_roles, graph.inputs)},
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from onnx_fp16.graph import walk
 
 _FALLBACK_OPSET = 13  # For a model that has only ai.onnx.ml operators.
+
+_Message = TypeVar("_Message", ModelProto, NodeProto, TensorProto)
 
 
 class Names:
@@ -78,10 +80,19 @@ class Builder:
         return self(op, value, axes=axes, **attributes)
 
 
-def copy(model: ModelProto) -> ModelProto:
-    duplicate = ModelProto()
-    duplicate.CopyFrom(model)
+def copy(message: _Message) -> _Message:
+    duplicate = type(message)()
+    duplicate.CopyFrom(message)
     return duplicate
+
+
+def rewrite_nodes(model: ModelProto, rewrite: Callable[[Builder, NodeProto], object]) -> None:
+    """In every scope, put what `rewrite` builds or adds in the place of each node."""
+    build = Builder(model)
+    for graph in reversed(list(walk.graphs(model.graph))):
+        for node in graph.node:
+            rewrite(build, node)
+        set_nodes(graph, build.take())
 
 
 def add_initializer(model: ModelProto, graph: GraphProto, tensor: TensorProto) -> None:

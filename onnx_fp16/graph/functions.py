@@ -55,8 +55,7 @@ def inline(model: ModelProto) -> ModelProto:
 def _pass_defaults(model: ModelProto) -> None:
     """ONNX's inliner drops an attribute that a call leaves at its default."""
     defaults = {(f.domain, f.name, f.overload): list(f.attribute_proto) for f in model.functions}
-    for held in walk.node_lists(model):
-        for node in walk.with_inner_nodes(held):
-            given = {attribute.name for attribute in node.attribute}
-            missing = defaults.get((node.domain, node.op_type, node.overload), [])
-            node.attribute.extend(attribute for attribute in missing if attribute.name not in given)
+    for node in walk.all_nodes(model):
+        given = {attribute.name for attribute in node.attribute}
+        missing = defaults.get((node.domain, node.op_type, node.overload), [])
+        node.attribute.extend(attribute for attribute in missing if attribute.name not in given)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from onnx import GraphProto
+from onnx import GraphProto, ModelProto
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.graph import walk
+
+
+def sort_scopes(model: ModelProto) -> None:
+    for graph in list(walk.graphs(model.graph)):
+        sort_nodes(graph)
 
 
 def sort_nodes(graph: GraphProto) -> None:

@@ -36,9 +36,7 @@ def mark(model: ModelProto, config: OptimizationConfig) -> None:
         ("allow", config.op_allow_list, config.node_allow_list),
     ):
         marker = _Marker(model, _BLOCKED if kind == "block" else _ALLOWED)
-        nodes = (
-            [node for held in walk.node_lists(model) for node in walk.with_inner_nodes(held)] if ops or globs else []
-        )
+        nodes = walk.all_nodes(model) if ops or globs else []
         for op in ops:
             found = [node for node in nodes if op.lower() in (node.op_type.lower(), walk.op(node).lower())]
             marker.mark(found, f"op_{kind}_list has {op!r}")

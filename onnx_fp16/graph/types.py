@@ -77,6 +77,17 @@ def parse(text: str) -> TypeProto:
     return helper.make_tensor_type_proto(_ELEMENTS[inner or kind], None)
 
 
+def widen(declared: TypeProto, element: int) -> bool:
+    """Make the type fp32 if its tensors have this element type. Returns whether they do."""
+    kind = declared.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        return widen(getattr(declared, kind).elem_type, element)
+    if kind in ("tensor_type", "sparse_tensor_type") and getattr(declared, kind).elem_type == element:
+        getattr(declared, kind).elem_type = TensorProto.FLOAT
+        return True
+    return False
+
+
 def infer_types(
     model: ModelProto, visit: Visit | None = None, stored: Mapping[str, Stored] | None = None
 ) -> dict[str, str]:

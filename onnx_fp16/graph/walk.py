@@ -48,9 +48,11 @@ def declarations(graph: GraphProto) -> list[ValueInfoProto | TensorProto]:
     return [*graph.input, *graph.initializer, *graph.value_info, *(s.values for s in graph.sparse_initializer)]
 
 
-def node_lists(model: ModelProto) -> list[Iterable[NodeProto]]:
-    """The nodes of the main graph, and those of each function."""
-    return [model.graph.node, *(function.node for function in model.functions)]
+def all_nodes(model: ModelProto) -> list[NodeProto]:
+    """Those of the main graph and of each function, at any depth."""
+    return list(
+        with_inner_nodes(node for held in (model.graph.node, *(f.node for f in model.functions)) for node in held)
+    )
 
 
 def with_inner_nodes(outer: Iterable[NodeProto]) -> Iterator[NodeProto]:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from onnx_fp16.config import matches
-from onnx_fp16.errors import suggestion, warn
+from onnx_fp16.config import unmatched
+from onnx_fp16.errors import warn
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.io import PAST, PRESENT, cache_pairs, feedable_inputs, has_word, required_inputs
 from onnx_fp16.graph.operators import MOVES
@@ -46,9 +46,7 @@ class Interface:
         self._declarations = ModelProto(ir_version=flow.model.ir_version)
         self._declarations.graph.input.extend(graph.input)
         self._declarations.graph.initializer.extend(TensorProto(name=v.name) for v in graph.input if v not in required)
-        for glob in roles:
-            if not any(matches(spec.name, [glob]) for spec in self.inputs):
-                warn(f"input_roles: no input matches {glob!r}.{suggestion(glob, self.tensors)}")
+        warn(*unmatched("input_roles", roles, "input", [spec.name for spec in self.inputs]))
 
     @classmethod
     def of_arrays(cls, feed: Mapping[str, np.ndarray], outputs: Iterable[str]) -> Interface:
@@ -92,6 +90,12 @@ class Interface:
         if names and names[0][0] == 0 and has_word(names[0][1], *_TIME_WORDS):
             return 1 if len(spec.shape) > 1 else None
         return 0 if spec.shape else None
+
+    def batched(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[list[str], int]:
+        """For a feed of these shapes: the inputs whose first axis is free and counts its rows, and their number."""
+        free = [spec for spec in self.inputs if spec.is_dynamic(0) and shapes.get(spec.name)]
+        rows = max(min((shapes[spec.name][0] for spec in free if len(spec.shape) > 1), default=1), 1)
+        return [spec.name for spec in free if shapes[spec.name][0] == rows], rows
 
     @property
     def main(self) -> Input | None:

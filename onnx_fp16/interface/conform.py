@@ -13,7 +13,7 @@ from onnx_fp16.graph import types
 from onnx_fp16.graph.io import feedable_inputs, required_inputs
 from onnx_fp16.graph.shapes import Shape, declared_shape
 from onnx_fp16.graph.types import numpy_type
-from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.feeds import Feed, as_array
 
 _LISTED_INPUTS = 8
 
@@ -85,10 +85,7 @@ def _fits(shape: tuple[int, ...], wanted: Shape) -> bool:
 
 
 def _cast(value: Any, dtype: np.dtype, declared: ValueInfoProto) -> np.ndarray:
-    try:
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    except (ValueError, TypeError) as error:
-        raise _unfit(declared, f"is not an array ({error})") from None
+    array = as_array(declared.name, value)
     if dtype.kind == "O" and array.dtype.kind in "OUS":
         return array.astype(str).astype(object)
     if array.dtype == dtype:

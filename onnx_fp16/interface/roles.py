@@ -14,7 +14,7 @@ from enum import Enum
 import numpy as np
 from onnx import ValueInfoProto
 
-from onnx_fp16.config import matches
+from onnx_fp16.config import by_glob
 from onnx_fp16.errors import InputError
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.io import has_word, words
@@ -135,8 +135,7 @@ def describe_input(flow: Flow, value: ValueInfoProto, cached: Collection[str], d
 
 
 def _declared_role(spec: Input, declared: Mapping[str, str]) -> Role | None:
-    """An input's own name beats a glob, and an earlier glob a later one."""
-    word = declared.get(spec.name) or next((declared[glob] for glob in declared if matches(spec.name, [glob])), None)
+    word = by_glob(declared, spec.name)
     if word is None:
         return None
     kinds, least_rank = _NEEDS.get(Role(word), (spec.dtype.kind, 0))

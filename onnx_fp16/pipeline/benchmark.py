@@ -16,6 +16,7 @@ from onnx_fp16.pipeline.workspace import Workspace, open_workspace
 from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.report.latency import Benchmark
 from onnx_fp16.runtime.backends import Backend, choose_backend
+from onnx_fp16.runtime.feeds import spread
 from onnx_fp16.runtime.latency import can_bind, measure_latency
 from onnx_fp16.samples.given import SampleSource, read_samples
 from onnx_fp16.samples.on_disk import OnDisk
@@ -53,8 +54,7 @@ def _given(workspace: Workspace, model: Loaded, samples: SampleSource) -> tuple[
         feeds = [OnDisk(given.feed, workspace.scratch) for given in read_samples(samples, model.model)]
     if len(feeds) <= MOST_SAMPLES:
         return feeds, f"{len(feeds)} given"
-    spread = [feeds[at * len(feeds) // MOST_SAMPLES] for at in range(MOST_SAMPLES)]
-    return spread, f"{MOST_SAMPLES} of the {len(feeds)} given, evenly spread"
+    return spread(feeds, MOST_SAMPLES), f"{MOST_SAMPLES} of the {len(feeds)} given, evenly spread"
 
 
 def _synthetic(workspace: Workspace, model: Loaded, backend: Backend) -> tuple[list[OnDisk], str]:

@@ -21,7 +21,7 @@ from onnx_fp16.report import Picture
 from onnx_fp16.runtime.backends import choose_backend
 from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.reader import load
-from onnx_fp16.verification.compare.psnr import psnr
+from onnx_fp16.verification.compare.measures import psnr
 
 _LEAST_PSNR = {"float16": 30.0, "bfloat16": 20.0}
 _UNSEEN_SEED = 1000  # The samples were drawn from the first few.

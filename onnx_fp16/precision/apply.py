@@ -25,7 +25,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helpe
 
 from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.flow import Flow, Port, Step
-from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.order import sort_scopes
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.precision.facts import Facts
@@ -95,8 +95,7 @@ class _Conversion:
         renames = self.deliver_outputs()
         edit.redirect(self.model.graph, self.aliases)
         self.store_tensors()
-        for graph in walk.graphs(self.model.graph):
-            sort_nodes(graph)
+        sort_scopes(self.model)
         edit.rename(self.model, renames)
         self.drop_replaced({renames.get(name, name) for name in self.replaced})
 
@@ -250,8 +249,7 @@ class _Conversion:
     def copy(self, wanted: _Variant) -> str:
         """Store a variant of a stored tensor."""
         value, half, shift = wanted
-        tensor = TensorProto()
-        tensor.CopyFrom(self.flow.stored[value].tensor)
+        tensor = edit.copy(self.flow.stored[value].tensor)
         tensor.name = self.build.names.fresh(f"{value}_{'scaled' if shift else self.suffix(half)}")
         tensors.convert(tensor, self.element(half), shift)
         edit.add_initializer(self.model, self.flow.home[value], tensor)

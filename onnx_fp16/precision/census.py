@@ -134,7 +134,7 @@ def half_type_of(model: ModelProto) -> HalfType | None:
     for tensor, _ in all_tensors(model):
         elements[tensor.data_type] += math.prod(tensor.dims)
     elements.update(value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output))
-    nodes = [*walk.nodes(model.graph), *(node for function in model.functions for node in function.node)]
+    nodes = walk.all_nodes(model)
     elements.update(each.i for node in nodes if node.op_type == "Cast" for each in node.attribute if each.name == "to")
     present = [half for half in HALF_TYPES.values() if half.element in elements]
     return max(present, key=lambda half: elements[half.element], default=None)

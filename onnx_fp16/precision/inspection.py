@@ -83,10 +83,9 @@ def _declared(values: Iterable[ValueInfoProto]) -> dict[str, str]:
 
 
 def _bytes_by_type(model: ModelProto) -> dict[str, int]:
-    nodes = (node for held in walk.node_lists(model) for node in walk.with_inner_nodes(held))
     literals = (
         constant_tensor(node)
-        for node in nodes
+        for node in walk.all_nodes(model)
         if walk.op(node) == "Constant" and not any(a.name == "value" or a.ref_attr_name for a in node.attribute)
     )
     sizes: Counter[str] = Counter()

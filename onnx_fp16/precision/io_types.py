@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnx_fp16.config import OptimizationConfig, matches
-from onnx_fp16.errors import suggestion, warn
+from onnx_fp16.config import OptimizationConfig, matches, unmatched
+from onnx_fp16.errors import warn
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.io import cache_pairs
 from onnx_fp16.graph.types import FLOAT
@@ -11,9 +11,7 @@ from onnx_fp16.graph.types import FLOAT
 
 def half_io(flow: Flow, config: OptimizationConfig) -> frozenset[str]:
     names = sorted(flow.inputs | flow.outputs)
-    for glob in config.half_io:
-        if not any(matches(name, [glob]) for name in names):
-            warn(f"half_io: no input or output matches {glob!r}.{suggestion(glob, names)}")
+    warn(*unmatched("half_io", config.half_io, "input or output", names))
     floats = {name for name in names if flow.types.get(name) == FLOAT}
     named = {name for name in floats if matches(name, config.half_io)}
     half_inputs = config.fp16 and not config.keep_io_types

@@ -13,7 +13,7 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.graph import edit, types, walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import CONTROL, SIZES
-from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.order import sort_scopes
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.casts import simplify_casts
 from onnx_fp16.graph.passes.dead import prune
@@ -160,5 +160,4 @@ class _PlannedTypes:
         types.infer_types(model, visit)
         for graph, nodes in casts:
             graph.node.extend(nodes)
-        for graph in walk.graphs(model.graph):
-            sort_nodes(graph)
+        sort_scopes(model)

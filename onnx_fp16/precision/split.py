@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from onnx_fp16.graph import edit, walk
-from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph import edit
+from onnx_fp16.graph.order import sort_scopes
 from onnx_fp16.graph.stored import Stored, stored_tensors
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.scratch import Scratch
@@ -39,8 +39,7 @@ def split_tensors(model: ModelProto, names: Collection[str], half: HalfType, scr
         _remove(stored)
         build("Sum", *terms, output=name)
         stored.graph.node.extend(build.take())
-    for graph in walk.graphs(model.graph):
-        sort_nodes(graph)
+    sort_scopes(model)
 
 
 def _parts(values: np.ndarray, half: HalfType) -> Iterator[tuple[np.ndarray, int]]:

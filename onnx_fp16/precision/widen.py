@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+from onnx import AttributeProto, GraphProto, ModelProto, TensorProto, TypeProto
 
 from onnx_fp16.graph import edit, types, walk
 from onnx_fp16.graph.stored import stored_tensors
@@ -56,7 +56,7 @@ def widen(model: ModelProto, half: HalfType, scratch: Scratch) -> Widened | None
                     values[...] = _as_written(values.item(), half)
                 tensors.assign(tensor, values)
     for declared in _declared_types(wide):
-        changes += _widen_type(declared, half)
+        changes += types.widen(declared, half.element)
     for attribute in _attributes(wide):
         if (
             attribute.name in (*types.TYPE_ATTRIBUTES, "stash_type", "softmax_precision")
@@ -101,27 +101,16 @@ def _damage(tensor: TensorProto, half: HalfType) -> str | None:
     return None
 
 
-def _nodes(model: ModelProto) -> Iterator[NodeProto]:
-    return (node for held in walk.node_lists(model) for node in walk.with_inner_nodes(held))
-
-
 def _attributes(model: ModelProto) -> Iterator[AttributeProto]:
-    return (attribute for node in _nodes(model) for attribute in node.attribute)
+    return (attribute for node in walk.all_nodes(model) for attribute in node.attribute)
 
 
 def _declared_types(model: ModelProto) -> Iterator[TypeProto]:
-    graphs: list[GraphProto] = [model.graph, *(graph for node in _nodes(model) for graph in walk.subgraphs(node))]
+    graphs: list[GraphProto] = [
+        model.graph,
+        *(graph for node in walk.all_nodes(model) for graph in walk.subgraphs(node)),
+    ]
     for graph in graphs:
         yield from (value.type for value in (*graph.input, *graph.output, *graph.value_info))
     yield from (value.type for function in model.functions for value in function.value_info)
     yield from (attribute.tp for attribute in _attributes(model) if attribute.HasField("tp"))
-
-
-def _widen_type(declared: TypeProto, half: HalfType) -> bool:
-    kind = declared.WhichOneof("value")
-    if kind in ("sequence_type", "optional_type"):
-        return _widen_type(getattr(declared, kind).elem_type, half)
-    if kind in ("tensor_type", "sparse_tensor_type") and getattr(declared, kind).elem_type == half.element:
-        getattr(declared, kind).elem_type = TensorProto.FLOAT
-        return True
-    return False

@@ -16,6 +16,18 @@ HALF_LABELS = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
+class Json:
+    """A result whose field names are the keys of its JSON."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data that strict JSON can hold."""
+        return {"schema_version": SCHEMA_VERSION, **strict(asdict(self))}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+
+@dataclass(frozen=True)
 class OutputError:
     """How far one output is from the reference, at worst over the samples."""
 
@@ -121,7 +133,7 @@ class Engine:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(Json):
     """The result of `optimize` or `verify` on one graph."""
 
     verdict: str
@@ -172,13 +184,6 @@ class Report:
         """The half type, as messages spell it."""
         return HALF_LABELS[self.half_type]
 
-    def to_dict(self) -> dict[str, Any]:
-        """The report as plain data that strict JSON can hold."""
-        return {"schema_version": SCHEMA_VERSION, **strict(asdict(self))}
-
-    def to_json(self) -> str:
-        return dump(self.to_dict())
-
 
 @dataclass(frozen=True, kw_only=True)
 class Picture:
@@ -204,7 +209,7 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class FolderReport:
+class FolderReport(Json):
     """The result for a folder: one report for each graph, by its path in the folder."""
 
     graphs: dict[str, Report]
@@ -227,9 +232,6 @@ class FolderReport:
         picture = {"picture": self.picture.to_dict()} if self.picture else {}
         return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, "graphs": graphs, **picture}
 
-    def to_json(self) -> str:
-        return dump(self.to_dict())
-
 
 def strict(data: Any) -> Any:
     """Replace each non-finite figure by None, and put the reason beside it as `KEY_reason`."""
@@ -243,10 +245,6 @@ def strict(data: Any) -> Any:
         if value is not None and result[key] is None:
             result[f"{key}_reason"] = "undefined (NaN)" if math.isnan(value) else "infinite"
     return result
-
-
-def dump(data: dict[str, Any]) -> str:
-    return json.dumps(data, indent=2, allow_nan=False) + "\n"
 
 
 def by_graph(report: Report | FolderReport) -> dict[str, Report]:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from onnx_fp16.report.data import HALF_LABELS, dump, strict
+from onnx_fp16.report.data import HALF_LABELS, SCHEMA_VERSION, Json
 from onnx_fp16.report.tables import labelled
 from onnx_fp16.report.text import figure_text, share_text, size_text
-
-SCHEMA_VERSION = 1
 
 _LISTED = 8
 _LIMITS = {"fp16": {"largest": "65504", "smallest": "6.1e-05"}, "bf16": {"largest": "3.4e+38", "smallest": "1.2e-38"}}
@@ -48,7 +46,7 @@ class OutOfRange:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inspection:
+class Inspection(Json):
     model: str
     half_type: str
     """Which type the keys that say `fp16` or `float16` count."""
@@ -69,23 +67,19 @@ class Inspection:
     unknown_operators: list[str]
     out_of_range: list[OutOfRange]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"schema_version": SCHEMA_VERSION, **strict(asdict(self))}
-
-    def to_json(self) -> str:
-        return dump(self.to_dict())
-
     def to_text(self) -> str:
         return labelled((label, texts or ["none"]) for label, texts in _rows(self))
 
 
 @dataclass(frozen=True)
-class FolderInspection:
+class FolderInspection(Json):
     graphs: dict[str, Inspection]
 
-    def to_json(self) -> str:
-        graphs = {name: found.to_dict() for name, found in self.graphs.items()}
-        return dump({"schema_version": SCHEMA_VERSION, "graphs": graphs})
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "graphs": {name: each.to_dict() for name, each in self.graphs.items()},
+        }
 
     def to_text(self) -> str:
         return "\n\n".join(found.to_text() for found in self.graphs.values())

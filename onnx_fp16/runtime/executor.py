@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from abc import abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.runtime.feeds import Feed, Outputs
@@ -58,8 +60,18 @@ class Phase(NamedTuple):
     seconds: float
 
 
+class Closing(AbstractContextManager[Any]):
+    """Is closed at the end of a `with` block."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 @dataclass(frozen=True)
-class Session:
+class Session(Closing):
     """A loaded model. Its methods raise `RunError` if onnxruntime refuses, crashes or stalls.
 
     A lack of memory is `OutOfMemory`, or `GpuError` on a GPU.
@@ -102,12 +114,6 @@ class Session:
     def _call(self, method: str, *arguments: Any, time_limit: float) -> Any:
         provider = self._executor.provider
         return self._process.call(method, self._number, *arguments, time_limit=time_limit, provider=provider)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Installation(NamedTuple):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import ModelProto
 
+from onnx_fp16.errors import InputError
 from onnx_fp16.graph import types
+
+_Item = TypeVar("_Item")
 
 Feed = dict[str, Any]
 """Values by input name: arrays, and lists or dicts for sequences and maps."""
@@ -53,3 +56,28 @@ def arrays(value: Any) -> Iterator[np.ndarray]:
             yield from arrays(item)
     elif value is not None:
         yield np.asarray(value)
+
+
+def floats(*values: Any) -> Iterator[np.ndarray]:
+    """The float tensors in these inputs or outputs."""
+    return (array for value in values for array in arrays(value) if array.dtype.kind == "f")
+
+
+def has_nan(outputs: Outputs) -> bool:
+    return any(np.isnan(array).any() for array in floats(*outputs.values()))
+
+
+def as_array(name: object, value: Any) -> np.ndarray:
+    """From an array, a torch tensor or nested lists."""
+    if hasattr(value, "detach"):
+        value = (value.float() if "bfloat" in str(value.dtype) else value).detach().cpu()
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name!r} is not an array: {error}") from None
+
+
+def spread(items: Sequence[_Item], most: int) -> list[_Item]:
+    """All the items, or an even selection that includes the first and the last."""
+    count = min(len(items), most)
+    return [items[at * (len(items) - 1) // max(count - 1, 1)] for at in range(count)]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Self
 
 from onnx import ModelProto
 
 from onnx_fp16.graph import edit, types
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.runtime.executor import Executor
+from onnx_fp16.runtime.executor import Closing, Executor
 from onnx_fp16.runtime.feeds import Feed, Outputs, declared_types, retyped
 from onnx_fp16.runtime.segmented import Program
 from onnx_fp16.runtime.tables import SparseTables
@@ -24,7 +23,7 @@ Instrument = Callable[[ModelProto], None]
 """Edits a graph that is about to run, in which values still have their names."""
 
 
-class Runner:
+class Runner(Closing):
     """On the CPU provider, it runs the model's simulation. It takes floats of any precision as inputs."""
 
     def __init__(
@@ -79,9 +78,3 @@ class Runner:
     def close(self) -> None:
         self._session.close()
         self._tables.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Self
 
 from onnx import ModelProto
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.io import required_inputs
-from onnx_fp16.runtime.executor import Executor, Session
+from onnx_fp16.runtime.executor import Closing, Executor, Session
 from onnx_fp16.runtime.feeds import Feed, Outputs
 from onnx_fp16.runtime.portable import Portable, portable
 from onnx_fp16.runtime.segments import Outline, Segment, Side, cut, run_side
@@ -34,7 +33,7 @@ class Program:
         return SegmentedSession(self._model, self._side, self._executor, self._scratch)
 
 
-class SegmentedSession:
+class SegmentedSession(Closing):
     """It is used as a `Session` is. Each run loads one segment after the other, and closes it before the next."""
 
     cpu_nodes = None
@@ -61,9 +60,3 @@ class SegmentedSession:
 
     def close(self) -> None:
         """Between runs nothing is loaded."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from onnx_fp16.errors import InputError, warn
-from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.feeds import Feed, spread
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
 from onnx_fp16.samples.readers import audio, images, tables, texts
 
@@ -44,5 +44,4 @@ def _spread(examples: Sequence[T], size: Callable[[T], int] | None = None) -> li
     if len(examples) <= _MOST_EXAMPLES:
         return list(examples)
     warn(f"Using {_MOST_EXAMPLES} of the {len(examples)} examples, evenly spread. Give .npz feeds to use more.")
-    ordered = sorted(examples, key=size) if size else examples
-    return [ordered[index * (len(ordered) - 1) // (_MOST_EXAMPLES - 1)] for index in range(_MOST_EXAMPLES)]
+    return spread(sorted(examples, key=size) if size else examples, _MOST_EXAMPLES)

@@ -17,8 +17,7 @@ from onnx import ModelProto
 from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.interface.conform import check_shapes, conform
-from onnx_fp16.libraries import explained
-from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.feeds import Feed, as_array
 from onnx_fp16.samples.readers import audio, images, texts
 from onnx_fp16.samples.readers.npz import npz_files, read_npz
 
@@ -87,10 +86,7 @@ def as_feed(values: Mapping[str, Any]) -> Feed:
     """Arrays from arrays, tensors or nested lists, with every float in fp32."""
     feed = {}
     for name, value in values.items():
-        if hasattr(value, "detach"):
-            value = (value.float() if value.is_floating_point() else value).detach().cpu()
-        with explained(f"The sample's {name!r} is not an array"):
-            array = np.asarray(value)
+        array = as_array(name, value)
         if array.dtype.kind not in "fiub":
             raise InputError(f"The sample's {name!r} should be an array of numbers, not {type(value).__name__}.")
         feed[name] = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array

@@ -15,14 +15,14 @@ from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.io import required_inputs
 from onnx_fp16.interface import Interface
 from onnx_fp16.interface.conform import conform
-from onnx_fp16.runtime.executor import Executor, Session
+from onnx_fp16.runtime.executor import Closing, Executor, Session
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.runtime.portable import portable
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import scratch_space
 
 
-class GraphFile:
+class GraphFile(Closing):
     """Its session starts with the first `run`, and lasts until `close`."""
 
     def __init__(self, path: Path) -> None:

@@ -11,18 +11,15 @@ from onnx_fp16.targets import HalfType, Target
 
 def spell_out(model: ModelProto, target: Target) -> None:
     """Replace the fp32 operators that only the target has by nodes that compute the same."""
-    if not any(walk.op(node) in target.spelled_out for node in walk.nodes(model.graph)):
-        return
-    build = edit.Builder(model)
-    for graph in reversed(list(walk.graphs(model.graph))):
-        nodes: list[NodeProto] = []
-        for node in graph.node:
-            if walk.op(node) in target.spelled_out:
-                build("Identity", target.spelled_out[walk.op(node)](build, node), output=node.output[0])
-            else:
-                build.add(node)
-            nodes += build.take()
-        edit.set_nodes(graph, nodes)
+
+    def rewrite(build: edit.Builder, node: NodeProto) -> None:
+        if walk.op(node) in target.spelled_out:
+            build("Identity", target.spelled_out[walk.op(node)](build, node), output=node.output[0])
+        else:
+            build.add(node)
+
+    if any(walk.op(node) in target.spelled_out for node in walk.nodes(model.graph)):
+        edit.rewrite_nodes(model, rewrite)
 
 
 def widen_interface(model: ModelProto, half: HalfType) -> None:

@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections import ChainMap
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph import edit, types, walk
@@ -76,7 +76,7 @@ class _Simulation:
                     value.name = self.build("Cast", value.name, to=TensorProto.FLOAT)
         for value in (*graph.input, *graph.output, *graph.value_info):
             if value.name not in self.narrow:
-                self.widen_type(value.type)
+                types.widen(value.type, self.half.element)
         edit.set_nodes(graph, nodes + self.build.take())
 
     def rewrite_node(self, node: NodeProto, widened: ChainMap[str, str]) -> None:
@@ -143,13 +143,4 @@ class _Simulation:
             elif attribute.t.data_type == self.half.element:
                 tensors.assign(attribute.t, tensors.to_array(attribute.t).astype(np.float32))
             elif attribute.HasField("tp"):
-                self.widen_type(attribute.tp)
-
-    def widen_type(self, declared: TypeProto) -> None:
-        match declared.WhichOneof("value"):
-            case "tensor_type" if declared.tensor_type.elem_type == self.half.element:
-                declared.tensor_type.elem_type = TensorProto.FLOAT
-            case "sequence_type":
-                self.widen_type(declared.sequence_type.elem_type)
-            case "optional_type":
-                self.widen_type(declared.optional_type.elem_type)
+                types.widen(attribute.tp, self.half.element)

@@ -28,15 +28,13 @@ def fp32_products(flow: Flow) -> list[Step]:
 
 def round_factors(model: ModelProto, keys: frozenset[str]) -> None:
     """Round the factors of the nodes with these first outputs."""
-    build = edit.Builder(model)
-    for graph in reversed(list(walk.graphs(model.graph))):
-        nodes: list[NodeProto] = []
-        for node in graph.node:
-            if walk.key(node) in keys:
-                for at, name in enumerate(node.input[: _FACTORS[walk.op(node)]]):
-                    node.input[at] = name and _rounded(build, name)
-            nodes += [*build.take(), node]
-        edit.set_nodes(graph, nodes)
+
+    def rewrite(build: edit.Builder, node: NodeProto) -> None:
+        for at, name in enumerate(node.input[: _FACTORS[walk.op(node)]] if walk.key(node) in keys else ()):
+            node.input[at] = name and _rounded(build, name)
+        build.add(node)
+
+    edit.rewrite_nodes(model, rewrite)
 
 
 def _rounded(build: edit.Builder, value: str) -> str:

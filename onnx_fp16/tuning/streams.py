@@ -25,7 +25,7 @@ from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.fusion import norms
 from onnx_fp16.graph.fusion.view import View
 from onnx_fp16.graph.operators import CONTROL, LOOKUPS, MOVES, SIZES, ops
-from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.order import sort_scopes
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.precision.planner import Planner
@@ -276,8 +276,7 @@ class _Rewriter:
     def finish(self) -> ModelProto:
         model = self.flow.model
         edit.rename(model, self.renames)
-        for graph in walk.graphs(model.graph):
-            sort_nodes(graph)
+        sort_scopes(model)
         prune(model, only={value for value, _ in self.made} | self.factors)
         self.scratch.settle(model)
         return model
@@ -291,8 +290,7 @@ class _Rewriter:
             name = self.made[value, bits] = self.build.names.fresh(f"{value}_scaled")
             stored = self.flow.stored.get(value)
             if stored and stored.is_fixed:
-                tensor = TensorProto()
-                tensor.CopyFrom(stored.tensor)
+                tensor = edit.copy(stored.tensor)
                 tensor.name = name
                 tensors.convert(tensor, TensorProto.FLOAT, bits)
                 edit.add_initializer(self.flow.model, stored.graph, tensor)

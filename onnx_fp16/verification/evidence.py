@@ -6,29 +6,29 @@ All that a verdict may excuse, and every scale that it measures by, is settled h
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_fp16.config import OptimizationConfig, OutputTolerance, matches, tolerance_of
-from onnx_fp16.errors import GpuError, InputError, OutOfMemory, RunError, Stalled, suggestion, warn
+from onnx_fp16.config import OptimizationConfig, OutputTolerance, by_glob, tolerance_of, unmatched
+from onnx_fp16.errors import GpuError, InputError, OutOfMemory, RunError, Stalled, warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
 from onnx_fp16.interface.padding import Counted, Padding
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.backends import Backend
-from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
+from onnx_fp16.runtime.feeds import Feed, Outputs, floats
 from onnx_fp16.runtime.reference import ReferenceRunner
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import Change, Probe, make_probes
 from onnx_fp16.samples.scenario import ONCE, Scenario
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.storage.scratch import Scratch
-from onnx_fp16.verification.compare.profile import Profile, Reference, profile_of
+from onnx_fp16.verification.compare.profile import Profile, profile_of
 from onnx_fp16.verification.stepwise import find_rollouts
 from onnx_fp16.verification.thinning import is_thinned, thinned
 
@@ -68,6 +68,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Evidence:
+    interface: Interface
     samples: list[Sample]
     rollouts: list[Sample]
     """Runs of many steps, for a model whose outputs come back as inputs."""
@@ -95,7 +96,9 @@ def gather(
     with_probes: bool,
 ) -> Evidence:
     """Run the reference. Unless probes are off, synthetic samples get them, and the user's own do `with_probes`."""
-    tolerances = _tolerances(reference, config)
+    names = [value.name for value in reference.model.graph.output]
+    warn(*unmatched("output_tolerances", config.output_tolerances, "output", names))
+    tolerances = {name: by_glob(config.output_tolerances, name, tolerance_of(config)) for name in names}
     limits = {
         name: tolerance_of(config) if callable(setting) else setting
         for name, setting in tolerances.items()
@@ -122,10 +125,11 @@ def gather(
             advance("run the fp32 model on probes")
             states = {name for rollout in found if rollout.is_certain for name in rollout.scenario.states}
             feeds = [run.feed for run in runs]
-            for probe in make_probes(reference, half, interface.inputs, model.try_guess, feeds, states):
+            for probe in make_probes(reference, half, interface, model.try_guess, feeds, states):
                 probes.append(model.probe(probe, padding, samples[0].profiles))
     origin = "given" if given else "synthetic"
-    return Evidence(samples, rollouts, probes, origin, tolerances, limits, model.slowest, [*runner.notes, *notes])
+    notes = [*runner.notes, *notes]
+    return Evidence(interface, samples, rollouts, probes, origin, tolerances, limits, model.slowest, notes)
 
 
 class _Run(NamedTuple):
@@ -240,21 +244,16 @@ class _Reference:
 
     def _refuse_nan(self, outputs: Outputs, counted: Counted) -> None:
         for name in self._limits:
-            for array in arrays(outputs[name]):
-                if array.dtype.kind == "f" and (np.isnan(array) & counted.get(name, True)).any():
-                    raise RunError(
-                        f"the reference output {name!r} already holds NaN, so there is nothing to compare with"
-                    )
+            if any((np.isnan(array) & counted.get(name, True)).any() for array in floats(outputs[name])):
+                raise RunError(f"the reference output {name!r} already holds NaN, so there is nothing to compare with")
 
 
 def _pooled_profile(output: str, samples: Sequence[Sample]) -> Profile:
-    def references() -> Iterator[Reference]:
-        for sample in samples:
-            for array in arrays(sample.expected.load_one(output)):
-                if array.dtype.kind == "f":
-                    yield array, sample.counted.get(output)
-
-    return profile_of(references)
+    return profile_of(
+        lambda: (
+            (array, each.counted.get(output)) for each in samples for array in floats(each.expected.load_one(output))
+        )
+    )
 
 
 def _in_rows(output: np.ndarray, rows: tuple[bool, ...]) -> np.ndarray:
@@ -278,16 +277,3 @@ def _open_reference(reference: Flow, backend: Backend) -> ReferenceRunner:
             f"onnxruntime cannot run the fp32 model, so nothing can be verified: {cause}. "
             "--no-verify converts without running it."
         ) from None
-
-
-def _tolerances(reference: Flow, config: OptimizationConfig) -> dict[str, OutputTolerance]:
-    """An output's own name beats a glob, and an earlier glob a later one."""
-    names = [value.name for value in reference.model.graph.output]
-    table = config.output_tolerances
-    for glob in table:
-        if not any(matches(name, [glob]) for name in names):
-            warn(f"output_tolerances: no output matches {glob!r}.{suggestion(glob, names)}")
-    return {
-        name: table.get(name, next((table[glob] for glob in table if matches(name, [glob])), tolerance_of(config)))
-        for name in names
-    }

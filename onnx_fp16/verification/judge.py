@@ -16,7 +16,7 @@ from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.backends import Backend
-from onnx_fp16.runtime.feeds import Outputs, arrays
+from onnx_fp16.runtime.feeds import Outputs, floats
 from onnx_fp16.runtime.runner import Instrument, Runner
 from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.simulation.noise import noise_seeds
@@ -96,7 +96,7 @@ class Judge:
         if probe not in self._steady:
             feed = probe.feed.load()
             self._steady[probe] = True
-            if any(value.dtype.kind == "f" and value.size for each in feed.values() for value in arrays(each)):
+            if any(value.size for value in floats(*feed.values())):
                 tally = Tally(self.evidence, self.config.atol)
                 with suppress(RunError), self.backend.open_reference(self.reference.model) as runner:
                     tally.add(probe, probe.expected.load(), runner.run(stepwise.nudged(feed)))

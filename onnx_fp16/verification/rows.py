@@ -17,7 +17,7 @@ from onnx_fp16.verification.judge import Judge
 
 def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
     """None if the sample has only one row, or if the fp32 model does not take one row of it."""
-    batched, rows = _batch(judge, sample)
+    batched, rows = judge.evidence.interface.batched(sample.feed.shapes)
     if rows < 2 or sample.scenario is not ONCE:
         return
     feed = sample.feed.load()
@@ -32,16 +32,6 @@ def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
                     return
                 counted[name] = np.broadcast_to(mask, whole)[row : row + 1]
             yield replace(sample, feed=OnDisk(own, judge.backend.scratch), expected=expected, counted=counted)
-
-
-def _batch(judge: Judge, sample: Sample) -> tuple[list[str], int]:
-    """The inputs whose first axis is free, and its size if they agree on that."""
-    sizes = {}
-    for value in judge.reference.model.graph.input:
-        axes, shape = value.type.tensor_type.shape.dim, sample.feed.shapes.get(value.name)
-        if shape and axes and axes[0].dim_value <= 0:
-            sizes[value.name] = shape[0]
-    return list(sizes), max(sizes.values()) if len(set(sizes.values())) == 1 else 0
 
 
 def _fits(mask: np.ndarray, shape: tuple[int, ...]) -> bool:

@@ -15,12 +15,13 @@ from onnx_fp16.interface.decoding import logits_of
 from onnx_fp16.interface.roles import Role
 from onnx_fp16.interface.states import State, find_states
 from onnx_fp16.report import Stepwise
-from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, arrays
+from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, floats, has_nan
 from onnx_fp16.samples.cost import cost_of
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.scenario import Decoding, Recurrence
 from onnx_fp16.targets import HalfType
 from onnx_fp16.verification.compare.error import relative_error
+from onnx_fp16.verification.compare.measures import divergences, log_softmax
 
 DECODED_TOKENS = 32
 
@@ -91,7 +92,7 @@ def _decode(interface: Interface, states: list[State], run: RunModel, feed: Feed
     steps = []
     with suppress(RunError):  # The model may have fewer positions left.
         for step in decoding.each_step(run, feed):
-            if any(values.dtype.kind == "f" and np.isnan(values).any() for values in step.values()):
+            if has_nan(step):
                 break
             steps.append(step)
     if len(steps) < 2 or not decoding.watched:
@@ -132,8 +133,8 @@ def _recur(
 
 
 def nudged(feed: Feed) -> Feed:
-    floats = {name: value for name, value in feed.items() if isinstance(value, np.ndarray) and value.dtype.kind == "f"}
-    return feed | {name: np.asarray(value * (1 + _NUDGE), value.dtype) for name, value in floats.items()}
+    moved = {name: value for name, value in feed.items() if isinstance(value, np.ndarray) and value.dtype.kind == "f"}
+    return feed | {name: np.asarray(value * (1 + _NUDGE), value.dtype) for name, value in moved.items()}
 
 
 def _steady_windows(expected: Outputs, changed: Outputs) -> int:
@@ -158,8 +159,8 @@ def _steady_windows(expected: Outputs, changed: Outputs) -> int:
 
 def loudest_level(windows: object) -> float:
     """The root mean square of the largest window. Beside a signal that dies away, any error would be large."""
-    floats = [window[np.isfinite(window)] for window in arrays(windows) if window.dtype.kind == "f"]
-    return max((float(np.sqrt(np.mean(np.square(each, dtype=float)))) for each in floats if each.size), default=0.0)
+    finite = [window[np.isfinite(window)] for window in floats(windows)]
+    return max((float(np.sqrt(np.mean(np.square(each, dtype=float)))) for each in finite if each.size), default=0.0)
 
 
 def describe(scenario: Recurrence | Decoding, error: float, expected: Outputs, actual: Outputs) -> Stepwise:
@@ -171,16 +172,7 @@ def describe(scenario: Recurrence | Decoding, error: float, expected: Outputs, a
     if np.shape(ours) != np.shape(theirs):
         return found
     with np.errstate(all="ignore"):
-        logs, their_logs = _log_probabilities(ours), _log_probabilities(theirs)
-        divergence = np.where(np.exp(logs) > 0, np.exp(logs) * (logs - their_logs), 0).sum(-1).mean()
+        ends_in_softmax = bool(ours.min() >= 0 and np.allclose(ours.sum(-1), 1, atol=1e-2))
+        divergence = divergences(log_softmax(ours, ends_in_softmax), log_softmax(theirs, ends_in_softmax)).mean()
     agreement = np.mean(ours.argmax(-1) == theirs.argmax(-1))
     return replace(found, top1_agreement=float(agreement), kl_divergence=float(np.maximum(divergence, 0)))
-
-
-def _log_probabilities(scores: np.ndarray) -> np.ndarray:
-    """Of logits, or of probabilities if the model ends in a Softmax."""
-    logs = scores.astype(np.float64)
-    if logs.min() >= 0 and np.allclose(logs.sum(-1), 1, atol=1e-2):
-        logs = np.log(np.maximum(logs, 1e-10))
-    logs -= logs.max(-1, keepdims=True)
-    return logs - np.log(np.exp(logs).sum(-1, keepdims=True))

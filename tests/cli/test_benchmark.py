@@ -56,7 +56,7 @@ def test_of_many_samples_a_spread_is_timed(cli, models, calls):
         np.savez(f"{rows:02}.npz", x=normal(rows, 48))
     _, text, errors = cli("benchmark", models[0], "--samples", ".", "--provider", "cpu", "--shape", "N=3")
     assert "8 of the 16 given" in text
-    assert [len(feed["x"]) for feed, _ in calls] == [1, 3, 5, 7, 9, 11, 13, 15]
+    assert [len(feed["x"]) for feed, _ in calls] == [1, 3, 5, 7, 9, 11, 13, 16]
     assert "--shape has no effect" in errors
 
 

@@ -137,3 +137,18 @@ def text_folder(folder, model=None, names=("Negative", "Positive")):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "config.json").write_text(json.dumps({"id2label": dict(enumerate(names))}))
     return save(model or encoder(), folder / "onnx" / "model.onnx")
+
+
+def ctc_folder(folder):
+    """Each 800 samples are one frame, whose level is the number of its token."""
+    transformers = pytest.importorskip("transformers", reason="needs the export extra")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "vocab.json").write_text(json.dumps({"<pad>": 0, "|": 1, "a": 2, "b": 3, "<unk>": 4}))
+    transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(folder)
+    text = """(float[N,T] input_values) => (float[N,F,4] logits) {
+        frames = Reshape(input_values, shape)  level = MatMul(frames, w)  off = Sub(level, tokens)
+        far = Abs(off)  logits = Neg(far)
+    }"""
+    weights = np.full((800, 4), 10 / 800, np.float32)
+    save(parse(text, shape=[0, -1, 800], w=weights, tokens=[0.0, 1.0, 2.0, 3.0]), folder / "model.onnx")

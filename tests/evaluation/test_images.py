@@ -58,3 +58,19 @@ def test_a_broken_image_is_named(tmp_path):
     (data / "1" / "cut.jpg").write_bytes(b"\xff\xd8")
     with pytest.raises(InputError, match=r"cut\.jpg"):
         evaluate(colour_model(tmp_path / "model"), data, FP32)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_sixteen_bit_images_are_scaled_as_their_eight_bit_copies_are(tmp_path, suffix):
+    text = (
+        "(float[N,1,4,4] x) => (float[N,2] logits) { m = GlobalAveragePool(x) f = Flatten(m) logits = Gemm(f, w, b) }"
+    )
+    model = save(parse(text, w=[[-4.0, 4.0]], b=[2.0, -2.0]), tmp_path / "model.onnx")
+    for name, level in (("dark", 0.45), ("light", 0.55)):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        Image.fromarray(np.full((4, 4), level * 65535).astype(np.uint16)).save(tmp_path / "data" / name / f"a.{suffix}")
+    assert evaluate(model, tmp_path / "data", FP32).metrics["accuracy"]["fp32"] == 1
+
+    Image.fromarray(np.ones((4, 4), np.float32)).save(tmp_path / "data" / "dark" / "depth.tif")
+    with pytest.raises(InputError, match=r"depth\.tif"):
+        evaluate(model, tmp_path / "data", FP32)

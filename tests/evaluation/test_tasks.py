@@ -9,7 +9,7 @@ from PIL import Image
 
 from onnx_fp16 import InputError, OptimizationConfig, evaluate, optimize
 from onnx_fp16.evaluation.tasks.detection import Objects, matched_overlaps
-from tests.evaluation.models import SIMULATED
+from tests.evaluation.models import SIMULATED, ctc_folder
 from tests.export import tiny_models
 from tests.export.tiny_models import torch, transformers
 from tests.kit import parse, save
@@ -30,21 +30,8 @@ def figures(result, precision="fp32"):
     return {name: scores[precision] for name, scores in result.metrics.items()}
 
 
-def ctc_model():
-    """Each 800 samples are one frame, whose level is the number of its token."""
-    Path("model/vocab.json").write_text(json.dumps({"<pad>": 0, "|": 1, "a": 2, "b": 3, "<unk>": 4}))
-    transformers.Wav2Vec2CTCTokenizer("model/vocab.json").save_pretrained("model")
-    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained("model")
-    text = """(float[N,T] input_values) => (float[N,F,4] logits) {
-        frames = Reshape(input_values, shape)  level = MatMul(frames, w)  off = Sub(level, tokens)
-        far = Abs(off)  logits = Neg(far)
-    }"""
-    weights = np.full((800, 4), 10 / 800, np.float32)
-    save(parse(text, shape=[0, -1, 800], w=weights, tokens=[0.0, 1.0, 2.0, 3.0]), "model/model.onnx")
-
-
 def test_a_ctc_model_is_decoded_and_its_error_rates_are_counted():
-    ctc_model()
+    ctc_folder(Path("model"))
     for name, tokens in {"one.wav": [2, 2, 3, 1, 3, 0, 3], "two.wav": [2, 1, 2]}.items():
         soundfile.write(f"data/{name}", np.repeat(tokens, 800) / 10, 16000)
     Path("data/Metadata.csv").write_text("File_Name;Transcription\none.wav;AB, bb.\n\ntwo.wav;a b\n", "utf-8-sig")
@@ -130,6 +117,24 @@ def test_a_detector_gets_map_from_coco_labels_and_a_lost_box_shows_as_a_changed_
     broken = evaluate("model", "data", BROKEN)
     assert figures(broken, "fp16")["box_agreement"] == 0
     assert [(row["fp32"], row["fp16"]) for row in broken.changed] == [("1 green, 1 red", "nothing")]
+
+
+def test_coco_names_are_paths_so_that_two_folders_may_hold_the_same_name():
+    """The model finds a box on the left of a dark picture, and on the right of a bright one."""
+    body = """mean = ReduceMean<axes=[1,2,3], keepdims=0>(seen)  level = Reshape(mean, rows)
+        nothing = Mul(level, zero)  logits = Add(nothing, scores)  shift = Mul(level, right)  pred_boxes = Add(shift, left)"""
+    stored = {"rows": [-1, 1, 1], "scores": [9.0, 0, 0, 0], "right": [0.5, 0, 0, 0], "left": [0.25, 0.5, 0.5, 1]}
+    picture_model(body, "float[N,1,4] logits, float[N,1,4] pred_boxes", "DetrImageProcessor", **stored, zero=0.0)
+    for folder, colour in (("night", "black"), ("day", "white")):
+        Path("data", folder).mkdir()
+        Image.new("RGB", (8, 8), colour).save(f"data/{folder}/1.png")
+    labels = {
+        "images": [{"id": 0, "file_name": "night/1.png"}, {"id": 1, "file_name": "day/1.png"}],
+        "categories": [{"id": 1, "name": "red"}],
+        "annotations": [{"image_id": at, "category_id": 1, "bbox": [4 * at, 0, 4, 8]} for at in range(2)],
+    }
+    Path("data/labels.json").write_text(json.dumps(labels))
+    assert figures(evaluate("model", "data", SIMULATED))["map"] == pytest.approx(1)
 
 
 def test_boxes_match_only_within_their_class():

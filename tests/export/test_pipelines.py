@@ -84,7 +84,7 @@ def test_the_reports_show_the_picture(result):
 
 
 def test_a_wrong_picture_fails_though_every_graph_passed(result):
-    report = replace(result[0], picture=replace(result[0].picture, psnr=12.0))
+    report = replace(result[0], picture=replace(result[0].picture, psnr=12.0, passed=False))
     assert report.verdict == "failed"
     assert text.summary(report).startswith("FAILED as a pipeline. After 8 steps the picture has a PSNR of 12.0 dB")
     assert 'failures="1"' in junit.render(report)

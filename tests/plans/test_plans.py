@@ -110,3 +110,44 @@ def test_the_time_limit_ends_the_search_with_the_best_so_far(convert):
     _, report = convert(model(), [FEED], time_limit=0, keep_failed=True, tolerance=0.2)
     assert report.repair_runs == 0
     assert any("--time-limit" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags"),
+    [
+        ({"half_type": "bfloat16"}, ["--half-type", "float16"]),
+        ({"target": "webgpu"}, ["--target", "cuda"]),
+        ({"keep_io_types": False}, ["--keep-io-types"]),
+    ],
+)
+def test_a_flag_that_contradicts_the_plan_is_refused_even_if_it_gives_the_default(convert, cli, tmp_path, saved, flags):
+    convert(model(), verify=False, save_plan=tmp_path / "plan.json", **saved)
+    source = save(model(), tmp_path / "source.onnx")
+    line = ["optimize", source, "-o", tmp_path / "out.onnx", "--no-verify", "--plan", tmp_path / "plan.json"]
+    status, _, errors = cli(*line, *flags)
+    assert (status, "but the plan" in errors) == (2, True)
+    assert cli(*line)[0] == 0
+
+
+@pytest.mark.parametrize("setting", [{"op_block_list": ["MatMul"]}, {"node_block_list": ["la*"]}, {"fp16": False}])
+def test_a_setting_that_was_edited_into_the_plan_is_obeyed(plan, convert, setting):
+    converted, _ = convert(model(), [FEED], plan=edited(plan, lambda content, _: content["settings"].update(setting)))
+    assert runs_in(converted, "last") == ["float"]
+
+
+@pytest.mark.parametrize("setting", [{"half_type": "bfloat16"}, {"target": "webgpu"}])
+def test_a_setting_on_which_the_decisions_rest_cannot_be_edited(plan, convert, setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        convert(model(), [FEED], plan=edited(plan, lambda content, _: content["settings"].update(setting)))
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 1.001), (1.001, 1)])
+def test_a_plan_holds_whether_or_not_two_weights_are_equal(convert, tmp_path, first, second):
+    def two_heads(ratio):
+        text = """(float[N,48] x) => (float[N,48] y) {
+            a = MatMul(x, w)  b = MatMul(x, v)  c = Exp(a)  d = Exp(b)  e = Add(c, d)  y = Log(e) }"""
+        return parse(text, w=matrix() * 12, v=matrix() * 12 * np.float32(ratio))
+
+    convert(two_heads(first), [FEED], save_plan=tmp_path / "plan.json")
+    converted, report = convert(two_heads(second), [FEED], plan=tmp_path / "plan.json")
+    assert (report.verdict, set(runs_in(converted, "Exp"))) == ("passed", {"float"})

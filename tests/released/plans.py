@@ -1,6 +1,6 @@
 """A model whose plan has a fusion, a repaired node, a rescaled product and a scaled stream.
 
-To pin a new release, run `python -m tests.released.plans tests/released/VERSION` on it.
+To record a new release, run `python -m tests.released.plans tests/released/VERSION` on it.
 """
 
 import sys

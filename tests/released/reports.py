@@ -1,6 +1,6 @@
 """Runs that between them fill every part of the JSON reports.
 
-To pin a new release, run `python -m tests.released.reports tests/released/VERSION` on it.
+To record a new release, run `python -m tests.released.reports tests/released/VERSION` on it.
 """
 
 import os

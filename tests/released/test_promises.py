@@ -1,4 +1,7 @@
-"""Programs and files that worked with a release work today. Each folder here holds what one release had."""
+"""What the user docs of a release show works today, and so do the files that users stored with it.
+
+Each folder here holds the examples, the flags and the files of one release.
+"""
 
 import contextlib
 import dataclasses
@@ -6,54 +9,76 @@ import json
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
+import typer
 
 import onnx_fp16
 from onnx_fp16 import OptimizationConfig
+from onnx_fp16.cli import app
+from tests import examples
+from tests.evaluation.models import encoder, tokens
+from tests.kit import dense, run, save
 from tests.released.plans import FEED, planned_model
 from tests.released.reports import write_reports
-from tests.released.surface import command_surface, python_surface
 
 HERE = Path(__file__).parent
-SURFACES = [json.loads(path.read_text()) for path in sorted(HERE.glob("*/surface.json"))]
-
-
-def released(part):
-    return [pytest.param(name, then, id=name) for surface in SURFACES for name, then in surface[part].items()]
 
 
 def files(pattern):
     return [pytest.param(path, id=path.relative_to(HERE).as_posix()) for path in sorted(HERE.glob(pattern))]
 
 
-@pytest.mark.parametrize(("name", "then"), released("python"))
-def test_a_public_name_takes_the_arguments_that_it_took(name, then):
-    now = python_surface()[name]
-    for part in ("bases", "members"):
-        assert set(then.get(part, ())) <= set(now.get(part, ()))
-    old, new = then.get("parameters", []), now.get("parameters", [])
-    required = {name for name, _, default in old if default is None}  # These may have gained a default.
-    new = [[name, kind, None if name in required else default] for name, kind, default in new]
-    positional = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
-    assert new[: len(positional)] == positional
-    assert [parameter for parameter in old if parameter not in new] == []
-    assert [added for added in new if added not in old and added[2] is None] == [], "a new argument needs a default"
+def pages_with(find):
+    """The pages in which `find` finds examples. Examples that two releases share run once."""
+    return list({str(found): page for page in files("*/examples/**/*.md") if (found := find(*page.values))}.values())
 
 
-def test_no_subpackage_hides_a_public_name():
-    subpackages = {path.stem for path in Path(onnx_fp16.__file__).parent.iterdir()}
-    assert subpackages.isdisjoint(onnx_fp16.__all__)
+@pytest.mark.parametrize("page", pages_with(lambda page: examples.blocks(page, "python")))
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples.run_python(page)
 
 
-@pytest.mark.parametrize(("name", "then"), released("commands"))
-def test_a_command_takes_the_flags_that_it_took(name, then):
-    now = command_surface()[name]
-    assert now["arguments"][: len(then["arguments"])] == then["arguments"]
-    for flag, old in then["flags"].items():
-        assert now["flags"][flag]["takes_value"] == old["takes_value"], flag
-        assert now["flags"][flag]["repeatable"] >= old["repeatable"], flag
-    required = {flag for flag, new in now["flags"].items() if new["required"]}
-    assert required <= {flag for flag, old in then["flags"].items() if old["required"]}
+@pytest.mark.parametrize("page", pages_with(examples.commands))
+def test_the_commands_run(page, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples.run_commands(page, cli)
+
+
+@pytest.mark.parametrize("path", files("*/flags.txt"))
+def test_the_flags_that_the_text_names_exist(path):
+    parameters = [each for command in typer.main.get_command(app).commands.values() for each in command.params]
+    today = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+    assert set(path.read_text().split()) - today == {"--help"}
+
+
+def test_the_table_of_python_names_holds(tmp_path):
+    model, feed = dense()
+    config = dataclasses.replace(OptimizationConfig(), provider="simulated")
+    report = onnx_fp16.optimize(model=model, output=tmp_path / "half.onnx", config=config, samples=feed, force=False)
+    assert isinstance(report, onnx_fp16.Report)
+    assert json.loads(report.to_json())["verdict"] == report.to_dict()["verdict"] == "passed"
+
+    strict = dataclasses.replace(config, tolerance=1e-9)
+    with pytest.raises(onnx_fp16.VerificationError) as failure:
+        onnx_fp16.verify(reference=model, candidate=tmp_path / "half.onnx", config=strict, samples=feed)
+    assert failure.value.report.verdict == "failed"
+
+    (tmp_path / "folder").mkdir()
+    save(model, tmp_path / "folder" / "model.onnx")
+    assert isinstance(onnx_fp16.optimize(tmp_path / "folder", tmp_path / "out", config), onnx_fp16.FolderReport)
+    assert isinstance(onnx_fp16.evaluate(model, feed, config), onnx_fp16.Evaluation)
+    assert {ValueError, onnx_fp16.OnnxFp16Error} <= set(onnx_fp16.InputError.__mro__)
+    assert isinstance(failure.value, onnx_fp16.OnnxFp16Error) and issubclass(onnx_fp16.ConversionWarning, Warning)
+
+
+def test_the_example_of_padding_runs():
+    """The manual leaves its model and its session to the reader."""
+    model, feed = encoder(), tokens(5)
+    padded, unpad = onnx_fp16.pad_batch(model, feed, axes="tokens", multiple=8)
+    assert padded["input_ids"].shape == (2, 8)
+    np.testing.assert_allclose(unpad(run(model, padded))[0], run(model, feed)[0])
 
 
 @pytest.mark.parametrize("path", files("*/configs/*"))

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
+from onnx_fp16 import InputError
 from onnx_fp16.graph.shapes import declared_shape
 from onnx_fp16.runtime import segments
 from onnx_fp16.runtime.executor import Executor
@@ -37,6 +39,12 @@ def merged():
     return parse(text, **WEIGHTS), [{"x": normal(4, WIDTH), "flag": np.array([flag])} for flag in (True, False)]
 
 
+def merged_with_a_default():
+    model, feeds = merged()
+    model.graph.initializer.append(numpy_helper.from_array(np.array([False]), "flag"))
+    return model, [feeds[0], {"x": feeds[1]["x"]}]
+
+
 def resized():
     """The sizes are computed in the first segment, and read in the last."""
     body, last = layers("h")
@@ -46,7 +54,7 @@ def resized():
     return parse(text, **WEIGHTS), [{"x": normal(rows, WIDTH)} for rows in (4, 6)]
 
 
-@pytest.mark.parametrize("case", [chain, merged, resized])
+@pytest.mark.parametrize("case", [chain, merged, merged_with_a_default, resized])
 def test_segments_bound_what_is_loaded_and_change_no_figure(case, convert, monkeypatch):
     model, feeds = case()
     whole, report = convert(model, feeds, probes=False)
@@ -65,6 +73,13 @@ def test_segments_bound_what_is_loaded_and_change_no_figure(case, convert, monke
     assert (in_parts, report_in_parts.outputs) == (whole, report.outputs)
     assert any("in segments" in note for note in report_in_parts.notes)
     assert not any("in segments" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("size", ["0", "-1", "1 GB", ""])
+def test_a_segment_size_that_is_no_number_of_bytes_is_named(convert, monkeypatch, size):
+    monkeypatch.setenv("ONNX_FP16_SEGMENT_BYTES", size)
+    with pytest.raises(InputError, match="ONNX_FP16_SEGMENT_BYTES must be a number"):
+        convert(*chain())
 
 
 def test_a_container_with_little_memory_gets_smaller_segments(monkeypatch):

@@ -16,7 +16,7 @@ def probes(model, *samples):
     flow = Flow(model)
     with scratch_space() as scratch:
         stored = [OnDisk(feed, scratch) for feed in samples]
-        made = make_probes(flow, CUDA.half, Interface(flow).inputs, runner(model), stored, ())
+        made = make_probes(flow, CUDA.half, Interface(flow), runner(model), stored, ())
         return {probe.change.level or probe.change.span: probe.feed for probe in made}
 
 

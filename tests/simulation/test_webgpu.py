@@ -23,7 +23,9 @@ def _needs_webgpu():
 
 def overflows(source, candidate, feed, provider):
     try:
-        report = verify(source, candidate, OptimizationConfig(provider=provider, tolerance=0.5), samples=feed)
+        report = verify(
+            source, candidate, OptimizationConfig(target="webgpu", provider=provider, tolerance=0.5), samples=feed
+        )
     except VerificationError as error:
         report = error.report
     assert (report.method, list(report.outputs)) == (provider, ["y"])
@@ -31,17 +33,16 @@ def overflows(source, candidate, feed, provider):
 
 
 def test_a_conversion_is_verified_on_it_and_the_report_says_how(convert):
-    _, report = convert(*dense(), provider="webgpu")
+    _, report = convert(*dense(), target="webgpu", provider="webgpu")
     assert (report.method, report.cpu_nodes, 0 < report.error < 1e-2) == ("webgpu", [], True)
-    assert "accumulates in fp16" in report.notes[0]
 
 
 @pytest.mark.parametrize("body", BODIES)
 def test_it_agrees_with_the_simulation_on_what_overflows(convert, body):
     text = f"(float[N,48] x) => (float[N,?] y) {{ g = MatMul(x, w) h = Abs(g) {BODIES[body]} }}"
     source = parse(text, w=matrix(), thirty=30.0, two=2.0)
-    blind, _ = convert(source, verify=False, node_allow_list=["*"])
+    blind, _ = convert(source, target="webgpu", verify=False, node_allow_list=["*"])
     for scale, expected in ((2, False), (300, True)):
         feed = {"x": normal(4, 48) * np.float32(scale)}
         assert [overflows(source, blind, feed, provider) for provider in ("simulated", "webgpu")] == [expected] * 2
-    assert not overflows(source, convert(source, feed)[0], feed, "webgpu")
+    assert not overflows(source, convert(source, feed, target="webgpu")[0], feed, "webgpu")

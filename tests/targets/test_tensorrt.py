@@ -43,6 +43,7 @@ def test_an_operator_that_it_lacks_is_named_with_its_node(convert):
         convert(parse(text, domains=["ai.onnx.ml"]), target="tensorrt", verify=False)
 
 
+@pytest.mark.tensorrt
 @needs_builder
 @pytest.mark.parametrize("half_type", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["transformer", "convnet", "rms_norm", "layer_norm_in_fp32"])

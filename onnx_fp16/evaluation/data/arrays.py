@@ -11,6 +11,7 @@ import numpy as np
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.evaluation.data.batch import Batch
 from onnx_fp16.interface import Interface
+from onnx_fp16.runtime.feeds import as_array
 from onnx_fp16.samples.readers.npz import Rows, open_npz
 
 _TARGET_KEYS = {"labels": "labels", "label": "labels", "soft_labels": "soft_labels", "soft_label": "soft_labels"}
@@ -24,9 +25,9 @@ def npz_batches(path: Path, interface: Interface, size: int) -> Iterator[Batch]:
 def split(values: Mapping[str, Any], interface: Interface, size: int, name: str | list[str]) -> Iterator[Batch]:
     """Batches of at most `size` rows. `name` is what messages call the whole, or each row."""
     keys = {key: _TARGET_KEYS.get(str(key).strip().lower()) for key in values}
-    targets = {kind: as_array(key, values[key]) for key, kind in keys.items() if kind}
+    targets = {kind: as_rows(key, values[key]) for key, kind in keys.items() if kind}
     inputs = {
-        key: as_array(key, value) if key in interface.tensors else value
+        key: as_rows(key, value) if key in interface.tensors else value
         for key, value in values.items()
         if key in interface.feedable or not keys[key]
     }
@@ -54,13 +55,8 @@ def split(values: Mapping[str, Any], interface: Interface, size: int, name: str 
         yield Batch(interface.feed(part), places, labels, soft)
 
 
-def as_array(name: object, value: Any) -> Any:
-    if isinstance(value, Rows):
-        return value
-    try:
-        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{name!r} is not an array: {error}") from None
+def as_rows(name: object, value: Any) -> Any:
+    return value if isinstance(value, Rows) else as_array(name, value)
 
 
 def _row_axes(inputs: Mapping[str, Any], interface: Interface) -> tuple[int, dict[str, int]]:

@@ -97,7 +97,7 @@ def _files_named(named: Mapping[Any, tuple[str, ...]], folder: Path, labels: Pat
         ]
         if len(fitting) > 1:
             raise InputError(
-                f"{labels.name} names {'/'.join(parts)!r}, which may be {fitting[0]} or {fitting[1]}. Give its whole path."
+                f"{labels.name} names {'/'.join(parts)!r}, which may be {fitting[0]} or {fitting[1]}. Give its path."
             )
         if fitting and named[ids.setdefault(fitting[0], number)] != parts:
             raise InputError(f"{labels.name} has two images that may be {fitting[0]}. Follow its paths.")

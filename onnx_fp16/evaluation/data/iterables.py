@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from onnx_fp16.errors import InputError
-from onnx_fp16.evaluation.data.arrays import as_array, npz_batches, split
+from onnx_fp16.evaluation.data.arrays import npz_batches, split
 from onnx_fp16.evaluation.data.batch import Batch, Options, chunks
 from onnx_fp16.evaluation.data.texts import text_batches
 from onnx_fp16.evaluation.subject import Subject
 from onnx_fp16.interface import Interface
+from onnx_fp16.runtime.feeds import as_array
 from onnx_fp16.samples.readers.columns import Example, find_columns
 
 Item = Path | Example | dict[str, Any]

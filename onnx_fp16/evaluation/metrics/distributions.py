@@ -9,6 +9,7 @@ import numpy as np
 from onnx_fp16.evaluation.metrics.base import Mean, Needs
 from onnx_fp16.evaluation.padding.fill import IGNORED
 from onnx_fp16.evaluation.reading import Answers
+from onnx_fp16.verification.compare.measures import divergences
 
 
 class Divergence(Mean):
@@ -22,9 +23,7 @@ class Divergence(Mean):
 
     def figures(self, label: None, answers: Answers, baseline: Answers) -> np.ndarray:
         logs = np.log(answers.targets.soft) if self.task.reading.has_soft_labels else baseline.log_probabilities
-        target = np.exp(logs)
-        terms = np.where(target == 0, 0, target * (logs - answers.log_probabilities))
-        return terms.sum(axis=1)[target.any(axis=1)]
+        return divergences(logs, answers.log_probabilities)[np.exp(logs).any(axis=1)]
 
 
 class Perplexity(Mean):

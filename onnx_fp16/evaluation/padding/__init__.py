@@ -12,9 +12,8 @@ from typing import Any
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
-from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.config import OptimizationConfig, Positive, checked
 from onnx_fp16.errors import InputError
-from onnx_fp16.evaluation.arguments import positive
 from onnx_fp16.evaluation.padding.axes import Wanted
 from onnx_fp16.evaluation.padding.fill import Cuts, cut
 from onnx_fp16.evaluation.padding.padder import MULTIPLE, Padder
@@ -41,7 +40,7 @@ def pad_batch(
     `axes` names the axes to pad; by default, all that a mask or lengths cover. The model is run on the
     CPU to check that the outputs stay the same, as a rule only for a batch that is the longest so far.
     """
-    config, multiple = checked_config(config), positive("multiple", multiple)
+    config, multiple = checked_config(config), checked("multiple", multiple, Positive)
     if not isinstance(feed, Mapping):
         raise InputError(f"A feed must be a dict of arrays by input name, not {type(feed).__name__}.")
     if not config.fp16:

@@ -16,6 +16,7 @@ from onnx_fp16.evaluation.subject import Subject
 from onnx_fp16.evaluation.tasks.base import Case, RowByRow, feed_for, path_of
 from onnx_fp16.libraries import explained, require
 from onnx_fp16.samples.readers.images import read_image
+from onnx_fp16.verification.compare.suppression import iou
 
 _CONFIDENT = 0.5
 _SAME_OBJECT = 0.5
@@ -113,9 +114,7 @@ def matched_overlaps(first: Objects, second: Objects) -> list[float]:
     """The intersection over union of each pair of boxes of one class, in the pairing that overlaps most."""
     from scipy.optimize import linear_sum_assignment
 
-    own, other = first.boxes[:, None].astype(np.float64), second.boxes[None].astype(np.float64)
-    shared = (np.minimum(own[..., 2:], other[..., 2:]) - np.maximum(own[..., :2], other[..., :2])).clip(0).prod(-1)
-    union = sum((boxes[..., 2:] - boxes[..., :2]).prod(-1) for boxes in (own, other)) - shared
-    overlaps = np.nan_to_num(shared / np.maximum(union, 1e-12)) * (first.classes[:, None] == second.classes[None])
+    overlaps = np.nan_to_num(iou(first.boxes.astype(np.float64), second.boxes.astype(np.float64)))
+    overlaps *= first.classes[:, None] == second.classes[None]
     paired = overlaps[linear_sum_assignment(overlaps, maximize=True)]
     return paired[paired >= _SAME_OBJECT].tolist()

@@ -19,7 +19,7 @@ from onnx_fp16.evaluation.tasks.base import Case, RowByRow, feed_for, path_of
 from onnx_fp16.libraries import explained, require
 from onnx_fp16.samples.readers.images import read_image
 from onnx_fp16.samples.readers.npz import npz_files
-from onnx_fp16.verification.compare.psnr import psnr
+from onnx_fp16.verification.compare.measures import psnr
 
 _COLUMNS = ("label", "mask", "target", "label_file_name", "mask_file_name", "target_file_name")
 _UNLABELLED = 255

@@ -15,7 +15,7 @@ from onnx_fp16.export.saving import errors_against_torch, save_graph
 from onnx_fp16.export.sizes import LATENTS, PIXELS, example_and_axes, trace_with_free_picture
 from onnx_fp16.export.tracing import Exported
 from onnx_fp16.progress import advance
-from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.feeds import Feed, spread
 from onnx_fp16.samples.for_folder import FolderSamples
 from onnx_fp16.samples.given import as_feed
 from onnx_fp16.samples.graph_file import GraphFile, describe
@@ -35,7 +35,8 @@ def export_pipeline(
     for part, made in calls.items():
         advance(f"export {part.name}")
         path = target / part.name / "model.onnx"
-        feeds[path] = _spread([part.feed(arguments) for arguments in made])
+        steps = [part.feed(arguments) for arguments in made]  # From the first and noisiest to the last.
+        feeds[path] = spread([feed for feed in steps if feed.keys() == steps[0].keys()], _SAMPLES_OF_A_PART)
         exported[path] = _trace(part, made[0], feeds[path])
         save_graph(exported[path], path, config.opset)
     if not config.verify:
@@ -59,13 +60,6 @@ def _recorded_calls(pipeline: Pipeline, prompts: Sequence[str]) -> dict[Part, li
         if part.name == "vae_encoder" and part not in calls:
             calls[part] = [{"x": torch.from_numpy(picture).permute(2, 0, 1)[None] * 2 - 1} for picture in pictures]
     return calls
-
-
-def _spread(feeds: list[Feed]) -> list[Feed]:
-    """An even selection, from the first and noisiest step to the last. A feed with other inputs is left out."""
-    feeds = [feed for feed in feeds if feed.keys() == feeds[0].keys()]
-    count = min(len(feeds), _SAMPLES_OF_A_PART)
-    return [feeds[at * (len(feeds) - 1) // max(count - 1, 1)] for at in range(count)]
 
 
 def _trace(part: Part, arguments: Arguments, feeds: list[Feed]) -> Exported:

@@ -11,11 +11,11 @@ from onnx import NodeProto, TensorProto, helper
 
 from onnx_fp16.graph import edit, types, walk
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.order import sort_scopes
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.graph.sizes import Dims, Sizes
-from onnx_fp16.graph.stored import Stored, stored_tensors
+from onnx_fp16.graph.stored import Stored
 
 Pattern = Callable[["View", NodeProto], bool]
 """Replaces the match that starts from a node, and says whether there was one."""
@@ -45,8 +45,7 @@ class View:
             self.memo = {}
             matches += sum(pattern(self, node) for node in nodes if walk.op(node) in roots)
         if matches:
-            for graph in list(walk.graphs(self.model.graph)):
-                sort_nodes(graph)
+            sort_scopes(self.model)
             prune(self.model)
         return matches
 
@@ -68,8 +67,7 @@ class View:
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
-        found = stored_tensors(self.model).items()
-        return {name: stored for name, stored in found if stored.is_fixed and name not in self.context.protected}
+        return self.context.fixed_tensors()
 
     @cached_property
     def flow(self) -> Flow:

@@ -8,7 +8,6 @@ from onnx import NodeProto, TensorProto
 from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.passes.folding import MAX_BYTES
-from onnx_fp16.graph.stored import stored_tensors
 from onnx_fp16.storage import tensors
 
 
@@ -16,11 +15,7 @@ def fold_batchnorm(context: Context) -> int:
     model = context.model
     if not any(node.op_type == "BatchNormalization" for node in walk.nodes(model.graph)):
         return 0
-    known = {
-        name: stored.tensor
-        for name, stored in stored_tensors(model).items()
-        if stored.is_fixed and stored.tensor.data_type == TensorProto.FLOAT and name not in context.protected
-    }
+    known = {name: s.tensor for name, s in context.fixed_tensors().items() if s.tensor.data_type == TensorProto.FLOAT}
     uses, names = edit.use_counts(model.graph), edit.Names.of(model)
     changes = 0
     for graph in walk.graphs(model.graph):

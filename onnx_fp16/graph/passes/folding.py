@@ -14,7 +14,6 @@ from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.passes import Context
 from onnx_fp16.graph.schemas import Signatures
 from onnx_fp16.graph.shapes import declared_shape
-from onnx_fp16.graph.stored import stored_tensors
 from onnx_fp16.storage import tensors
 
 MAX_BYTES = 256 * 2**20
@@ -35,11 +34,7 @@ _PLAIN_TYPES = frozenset(
 
 def fold_constants(context: Context) -> int:
     model = context.model
-    known = {
-        name: stored.tensor
-        for name, stored in stored_tensors(model).items()
-        if stored.is_fixed and stored.tensor.data_type in _PLAIN_TYPES and name not in context.protected
-    }
+    known = {name: s.tensor for name, s in context.fixed_tensors().items() if s.tensor.data_type in _PLAIN_TYPES}
     uses, returned = edit.use_counts(model.graph), set(edit.returned_names(model.graph))
     signatures = Signatures(model)
     changes = 0

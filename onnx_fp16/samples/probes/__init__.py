@@ -8,12 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-import numpy as np
-
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.interface.roles import Input
-from onnx_fp16.runtime.feeds import Outputs, RunModel, arrays
+from onnx_fp16.interface import Interface
+from onnx_fp16.runtime.feeds import RunModel, has_nan
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import signals, tokens
 from onnx_fp16.samples.probes.change import Change, Probe, Proposal
@@ -26,15 +24,10 @@ _ALWAYS_MADE = 2  # However costly the model is.
 
 
 def make_probes(
-    flow: Flow,
-    half: HalfType,
-    inputs: Sequence[Input],
-    run: RunModel,
-    samples: Sequence[OnDisk],
-    states: Collection[str],
+    flow: Flow, half: HalfType, interface: Interface, run: RunModel, samples: Sequence[OnDisk], states: Collection[str]
 ) -> Iterator[Probe]:
     """`samples` holds the feeds. The inputs named in `states` are left as they are."""
-    sources = Sources(flow, half, [spec for spec in inputs if spec.name not in states], inputs, samples)
+    sources = Sources(flow, half, interface, samples, states)
     made = 0
     # The most telling come first. Sizes come last, and take what is left of the budget.
     for propose in (tokens.long_and_padded, signals.levels, tokens.positions, tokens.other_ids, signals.sizes):
@@ -53,12 +46,6 @@ def _first_accepted(proposal: Proposal, run: RunModel) -> Probe | None:
             outputs = run(feed)
         except RunError:
             continue
-        if change.rows is not None or not _has_nan(outputs):  # A row that is all padding may well give NaN.
+        if change.rows is not None or not has_nan(outputs):  # A row that is all padding may well give NaN.
             return Probe(change, feed, outputs, proposal.seconds)
     return None
-
-
-def _has_nan(outputs: Outputs) -> bool:
-    return any(
-        array.dtype.kind == "f" and np.isnan(array).any() for value in outputs.values() for array in arrays(value)
-    )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface import Interface
 from onnx_fp16.interface.roles import Input, Role
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.cost import Cost, cost_of
@@ -22,17 +23,13 @@ _WORTH_ONE_ROW = 0.02  # A cheaper sample keeps its whole batch, whose error var
 
 class Sources:
     def __init__(
-        self,
-        flow: Flow,
-        half: HalfType,
-        changeable: Sequence[Input],
-        inputs: Sequence[Input],
-        samples: Sequence[OnDisk],
+        self, flow: Flow, half: HalfType, interface: Interface, samples: Sequence[OnDisk], states: Collection[str]
     ) -> None:
-        self.flow, self.half, self.inputs = flow, half, inputs
+        self.flow, self.half, self.interface, self.inputs = flow, half, interface, interface.inputs
         self.samples = sorted(samples, key=self._size)
         """The smallest first."""
-        self.changeable = [spec for spec in changeable if all(spec.name in sample.shapes for sample in samples)]
+        given = [spec for spec in self.inputs if all(spec.name in sample.shapes for sample in samples)]
+        self.changeable = [spec for spec in given if spec.name not in states]
 
     @cached_property
     def budget(self) -> float:
@@ -50,9 +47,9 @@ class Sources:
 
     def parts(self, sample: OnDisk) -> Iterator[Feed]:
         """The sample's first row if that saves time, and then all of it, in case the model refuses one row."""
-        feed, rows = sample.load(), self._rows_saved(sample)
-        if rows > 1:
-            yield feed | {spec.name: feed[spec.name][:1] for spec in self._batched(sample, rows)}
+        feed = sample.load()
+        if self._rows_saved(sample) > 1:
+            yield feed | {name: feed[name][:1] for name in self.interface.batched(sample.shapes)[0]}
         yield feed
 
     def with_role(self, role: Role) -> list[Input]:
@@ -75,11 +72,4 @@ class Sources:
     def _rows_saved(self, sample: OnDisk) -> int:
         if self.seconds(sample) - self._cost.fixed < _WORTH_ONE_ROW:
             return 1
-        leading = [sample.shapes[spec.name][0] for spec in self._batched(sample) if len(spec.shape) > 1]
-        return max(min(leading, default=1), 1)
-
-    def _batched(self, sample: OnDisk, rows: int | None = None) -> list[Input]:
-        """The inputs whose first axis is dynamic, and has that many rows."""
-        given = [spec for spec in self.inputs if spec.shape and sample.shapes.get(spec.name)]
-        dynamic = [spec for spec in given if not isinstance(spec.shape[0], int)]
-        return [spec for spec in dynamic if rows in (None, sample.shapes[spec.name][0])]
+        return self.interface.batched(sample.shapes)[1]

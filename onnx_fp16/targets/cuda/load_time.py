@@ -7,7 +7,7 @@ from onnx import ModelProto, NodeProto
 
 from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.flow import Flow, Step
-from onnx_fp16.graph.order import sort_nodes
+from onnx_fp16.graph.order import sort_scopes
 from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.targets.half import HalfType
 
@@ -72,8 +72,7 @@ def _shield_batch_transposes(model: ModelProto, half: HalfType) -> None:
             step.node.output[0] = build.names.fresh(f"{step.key}_transposed")
             build("Reshape", step.node.output[0], build.constant([0] * rank, np.int64), output=step.key)
             flow.home[step.key].node.extend(build.take())
-    for graph in walk.graphs(model.graph):
-        sort_nodes(graph)
+    sort_scopes(model)
 
 
 def _moves_the_batch(node: NodeProto) -> bool:
@@ -98,8 +97,7 @@ def _shield_layer_norms(model: ModelProto, half: HalfType) -> None:
             step.node.output[0] = build.names.fresh(f"{step.key}_cast")
             build("Sum", step.node.output[0], output=step.key)
             flow.home[step.key].node.extend(build.take())
-    for graph in walk.graphs(model.graph):
-        sort_nodes(graph)
+    sort_scopes(model)
 
 
 def _starts_layer_norm(flow: Flow, value: str) -> bool:

@@ -20,9 +20,10 @@ from onnx_fp16.verification.compare.profile import Profile, Rows, as_rows, item_
 _CENTRED, _MANY_CHANNELS, _ONE_CHANNEL, _TOP_DROP = 10, 20, 40, 50
 
 _LEAST_PROBABILITY = 1e-7
-_HIGHEST_RANK_OF_SCORES = (
-    3  # Beyond it, the last axis is as a rule a row of pixels, whose neighbours are all near ties.
-)
+_HIGHEST_RANK_OF_SCORES = 3
+"""Beyond it, the last axis is as a rule a row of pixels, whose neighbours are all near ties."""
+_FAR_ABOVE_NOISE = 20
+"""How many times the noise of the other channels an error must be for its channel to be judged alone."""
 
 
 class Finding(NamedTuple):
@@ -152,7 +153,7 @@ class Gates:
         # that by being far above the noise, or by hitting a tenth of the channels.
         noise = np.quantile(errors[errors > 0], 0.25) if (errors > 0).sum() > len(channels) // 2 else 0.0
         reached_by_a_tenth = np.sort(relative)[-math.ceil(len(channels) / 10)]
-        alone = np.where(errors > 20 * noise, relative / _ONE_CHANNEL, 0)
+        alone = np.where(errors > _FAR_ABOVE_NOISE * noise, relative / _ONE_CHANNEL, 0)
         needed = np.where(relative <= reached_by_a_tenth, relative / _MANY_CHANNELS, alone)
         worst = int(needed.argmax())
         cause = f"channel {channels[worst]} of its axis {axis} has an error of {relative[worst]:.2e}"

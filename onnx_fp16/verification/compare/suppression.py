@@ -39,7 +39,7 @@ class Suppression:
         above_threshold = (scores - self.score_threshold) / heights
         best_later = np.maximum.accumulate(scores[kept][::-1])[::-1]
         out_of_order = (best_later - scores[kept]) / heights[kept]
-        overlaps = np.triu(_iou(corners[kept], corners[kept]) - self.iou_threshold, 1)
+        overlaps = np.triu(iou(corners[kept], corners[kept]) - self.iou_threshold, 1)
 
         is_dropped = scores > self.score_threshold
         is_dropped[kept] = False
@@ -51,7 +51,7 @@ class Suppression:
                 unexplained, (scores[dropped] - scores[kept].min(initial=np.inf)) / heights[dropped]
             )
         for box in kept:
-            too_little_overlap = self.iou_threshold - _iou(corners[[box]], corners[dropped])[0]
+            too_little_overlap = self.iou_threshold - iou(corners[[box]], corners[dropped])[0]
             too_high_a_score = (scores[dropped] - scores[box]) / heights[dropped]
             unexplained = np.minimum(unexplained, np.maximum(too_little_overlap, too_high_a_score))
 
@@ -66,7 +66,7 @@ class Suppression:
         return np.hstack([np.minimum(first, second), np.maximum(first, second)])
 
 
-def _iou(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+def iou(some: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Intersection over union, for each of `some` with each of `others`."""
     sides = np.minimum(some[:, None, 2:], others[:, 2:]) - np.maximum(some[:, None, :2], others[:, :2])
     shared = np.maximum(sides, 0).prod(-1)

@@ -68,8 +68,7 @@ def group_query_attention(kernel: Kernel) -> str:
     """Rotary positions and the cache's layout are inside it, so a copy of the node gives the scores."""
     build, node = kernel.build, kernel.node
     node.input.extend([""] * (11 - len(node.input)))
-    probe = NodeProto()
-    probe.CopyFrom(node)
+    probe = edit.copy(node)
     probe.name, probe.input[10] = build.names.fresh("scores"), ""
     probe.output[:] = [build.names.fresh("scores") for _ in range(4)]
     edit.retain(probe.attribute, lambda attribute: attribute.name != "softcap")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from onnx_fp16.graph import walk
+from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.edit import Builder
 from onnx_fp16.targets.cuda.rounding.standard import one_plus_decay
 from onnx_fp16.targets.kernel import Kernel, Store
@@ -53,8 +53,7 @@ def rotary(kernel: Kernel) -> str:
     cos_at = 2 if node.domain == "com.microsoft" else 1
 
     def with_zeros(*positions: int) -> str:
-        copy = NodeProto()
-        copy.CopyFrom(node)
+        copy = edit.copy(node)
         copy.name, copy.output[0] = build.names.fresh("rotary"), build.names.fresh("rotary")
         for at in positions:
             copy.input[at] = build("Mul", node.input[at], build.constant(0))
