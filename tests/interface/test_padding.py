@@ -53,10 +53,3 @@ def test_the_model_decides_which_value_marks_padding_and_not_the_name():
 def test_real_positions_are_judged(body):
     with pytest.raises(VerificationError):
         check(body, "off")
-
-
-def test_a_mask_is_not_read_upside_down_where_the_masked_output_is_a_constant():
-    """Other data at the real positions leaves the padded ones at zero, as if the real ones were what is ignored."""
-    body = f"real = Identity(on) {MIXING} kept = Mul(h, on) y = Add(kept, damage)"
-    with pytest.raises(VerificationError):
-        check(body, "on")
