@@ -30,11 +30,11 @@ class Names:
         values = [name for graph in scopes for name in walk.defined_names(graph)]
         return cls(values + [node.name for graph in scopes for node in graph.node])
 
-    def fresh(self, wish: str) -> str:
-        name = wish
+    def fresh(self, stem: str) -> str:
+        name = stem
         while name in self._taken:
-            self._tries[wish] += 1
-            name = f"{wish}_{self._tries[wish]}"
+            self._tries[stem] += 1
+            name = f"{stem}_{self._tries[stem]}"
         self._taken.add(name)
         return name
 

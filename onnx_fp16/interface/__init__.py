@@ -73,9 +73,8 @@ class Interface:
 
     def feed(self, values: Mapping[str, Any]) -> Feed:
         """The model's inputs out of `values`, in its types."""
-        complete = all(
-            name in values for name in self.tensors
-        )  # If not, a stray name may be the missing one, misspelt.
+        # If an input is missing, a stray name is kept, since it may be that input misspelt.
+        complete = all(name in values for name in self.tensors)
         return conform({k: v for k, v in values.items() if k in self.feedable or not complete}, self._declarations)
 
     def batch_axis(self, spec: Input) -> int | None:

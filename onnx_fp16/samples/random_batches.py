@@ -63,9 +63,8 @@ def _tokens(random: np.random.Generator, settings: dict[str, Any], rows: int, le
     ids = np.exp(random.uniform(0, np.log(vocabulary), (rows, length))).astype(np.int64) - 1
     kept = length - np.arange(rows) * length // (2 * rows)
     mask = (np.arange(length) < kept[:, None]).astype(np.int64)
-    if (
-        isinstance(end, int) and end < vocabulary and not pad_left
-    ):  # Some models pool at the one token that ends a text.
+    # Some models pool at the one token that ends a text.
+    if isinstance(end, int) and end < vocabulary and not pad_left:
         ids[ids == end] = (end + 1) % vocabulary
         ids[np.arange(rows), kept - 1] = end
     return {

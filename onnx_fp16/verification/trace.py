@@ -48,9 +48,8 @@ def first_bad_step(
     An infinity that a later node absorbs, as Tanh does with GELU's cube, is not on such a path.
     """
     bad = {name for name, error in errors.items() if error > tolerance}
-    if (
-        on_gpu and output in errors and output not in bad
-    ):  # The trace is simulated, and does not repeat what went wrong there.
+    # The trace is simulated, and may not repeat what went wrong on the GPU.
+    if on_gpu and output in errors and output not in bad:
         return None
     start = candidate.producer.get(output)
     if start and start.op == "Cast":  # It only brings the result to the output's type.

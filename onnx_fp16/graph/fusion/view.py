@@ -123,8 +123,8 @@ class View:
                 return value, vector
         return None
 
-    def store(self, values: np.ndarray, wish: str) -> str:
-        name = self.build.names.fresh(wish)
+    def store(self, values: np.ndarray, stem: str) -> str:
+        name = self.build.names.fresh(stem)
         edit.add_initializer(self.model, self._graph, self.context.scratch.tensor(values, name))
         return name
 

@@ -30,10 +30,10 @@ def fold_batchnorm(context: Context) -> int:
                 continue
             if (parameters := _folded(conv, norm, known)) is None:
                 continue
-            wishes = (conv.input[1], walk.input_at(conv, 2) or norm.input[2])
+            stems = (conv.input[1], walk.input_at(conv, 2) or norm.input[2])
             del conv.input[1:]
-            for wish, values in zip(wishes, parameters, strict=True):
-                conv.input.append(names.fresh(f"{wish}_folded"))
+            for stem, values in zip(stems, parameters, strict=True):
+                conv.input.append(names.fresh(f"{stem}_folded"))
                 edit.add_initializer(model, graph, context.scratch.tensor(values, conv.input[-1]))
             conv.output[0], norm.output[0] = norm.output[0], conv.output[0]
             folded.append(norm.output[0])

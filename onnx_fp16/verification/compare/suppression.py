@@ -8,7 +8,7 @@ and scores, with a little slack in each comparison:
 2. No two kept boxes overlap by more than the IoU threshold.
 3. Every other box is below the score threshold, or overlaps a kept box with a higher score, or came after the limit.
 
-Overlaps are ratios, so shifting the boxes of each class apart, as YOLO does, buys no slack.
+Overlaps are ratios, so shifting the boxes of each class apart, as YOLO does, gives no slack.
 """
 
 from __future__ import annotations
