@@ -30,7 +30,7 @@ from onnx_fp16.runtime.feeds import arrays
 from onnx_fp16.storage.reader import Loaded, ModelSource, load
 from onnx_fp16.storage.writer import in_memory
 from onnx_fp16.targets.half import FLOAT16
-from onnx_fp16.verification.compare.error import difference
+from onnx_fp16.verification.compare.error import Terms, difference
 
 __all__ = [
     "DEFAULT_OP_BLOCK_LIST",
@@ -220,7 +220,10 @@ class _Check:
 def _graded(validate: _Validator, references: list[Any], candidates: list[Any]) -> float:
     """Grows with the relative error: below repair's aim if `validate` accepts, and above 1 if not."""
     floor = OptimizationConfig.atol
-    error = max(difference(*pair, floor).relative_l2 for pair in zip(references, candidates, strict=True)) / _ROUNDING
+    error = (
+        max(difference(*pair, Terms(floor)).relative_l2 for pair in zip(references, candidates, strict=True))
+        / _ROUNDING
+    )
     try:
         return AIM * (1 - 1 / (1 + error)) if validate(references, candidates) else 2 + error
     except ValueError:

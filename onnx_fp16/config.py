@@ -102,6 +102,9 @@ class OptimizationConfig:
     save_plan: _Text | None = None
     plan: _Text | None = None
     revision: _Text | None = None
+    strict: _Flag = False
+    holdout: Annotated[float, Meta(ge=0, lt=1, description="a share from 0 to under 1, such as 0.5")] | None = None
+    max_miss_rate: Annotated[float, Meta(gt=0, lt=1, description="a share between 0 and 1, such as 0.01")] | None = None
 
     def __post_init__(self) -> None:
         for name, kind in _kinds().items():

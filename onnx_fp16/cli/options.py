@@ -26,6 +26,9 @@ _PANELS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "The check": {
         "tolerance": ("--tolerance X", "The largest relative error that passes. Without it 0.01, or 0.08 in bfloat16."),
+        "max_miss_rate": ("--max-miss-rate X", "Pass if unseen rows show that at most this share of rows miss."),
+        "holdout": ("--holdout X", "The share of the rows that the search does not see. Half, from 16 rows on."),
+        "strict": ("--strict", "Excuse nothing: no near tie, no padding and no smaller mask."),
         "min_fp16_share": ("--min-fp16-share X", "Fail if less of the matrix work is in fp16, as in 0.9."),
         "verify": ("--verify/--no-verify", "Run the model to check and tune it."),
         "probes": ("--probes/--no-probes", "Also check quieter, louder, larger and longer inputs."),
@@ -68,7 +71,8 @@ _PANELS: dict[str, dict[str, tuple[str, str]]] = {
 """For each panel of `--help`, its settings with their flags. A flag's type and default are those of its setting."""
 
 ALL_SETTINGS = [name for settings in _PANELS.values() for name in settings]
-_NUMBERS = {"opset": int, "tolerance": float, "time_limit": float}  # Their default, None, does not show their type.
+_NUMBERS = {"opset": int} | dict.fromkeys(("tolerance", "time_limit", "holdout", "max_miss_rate"), float)
+"""Their default, None, does not show their type."""
 
 Flags = Mapping[str, Any]
 """The values of a command's settings and of `--config`. One that was not given is None."""

@@ -33,7 +33,8 @@ def possible_names(name: str) -> list[str]:
     if path.parent != _GRAPHS:
         return [name]
     suffixes = [*(f"_{label}" for label in HALF_LABELS.values()), ""]
-    return [name, *(str(path.with_stem(_plain(path.stem) + suffix)) for suffix in suffixes)]
+    alike = [path.with_stem(_plain(path.stem) + suffix) for suffix in suffixes]
+    return [name, *map(str, alike), *(each.name for each in alike)]
 
 
 def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], config: OptimizationConfig) -> None:

@@ -125,14 +125,14 @@ def _test(claim: _Claim, run: RunModel, samples: Sequence[Example]) -> dict[str,
             continue
         for axis in range(value.ndim):
             padding = _laid_over(hidden, value, axis)
-            if padding is not None and _changes(value, after[name], ~padding):
+            if padding is not None and changes(value, after[name], ~padding):
                 possible.add((name, axis))
 
     # The mask is not read upside down, as it would be where a masked output is a constant.
     if possible:
         before, after = load_outputs(), run(claim.with_other_data(load_feed(), ~hidden))
         real = {(name, axis): _laid_over(hidden, before[name], axis) for name, axis in possible}
-        possible = {key for key, at in real.items() if at is not None and _changes(before[key[0]], after[key[0]], ~at)}
+        possible = {key for key, at in real.items() if at is not None and changes(before[key[0]], after[key[0]], ~at)}
 
     # The model does ignore it, in every sample, and the output has those positions.
     has_positions = set()
@@ -142,9 +142,9 @@ def _test(claim: _Claim, run: RunModel, samples: Sequence[Example]) -> dict[str,
         before, after = load_outputs(), run(claim.with_other_data(load_feed(), hidden))
         for name, axis in list(possible):
             padding = _laid_over(hidden, before[name], axis)
-            if padding is None or _changes(before[name], after[name], ~padding):
+            if padding is None or changes(before[name], after[name], ~padding):
                 possible.remove((name, axis))
-            elif axis == _POOLED or _changes(before[name], after[name], padding, nan_counts=True):
+            elif axis == _POOLED or changes(before[name], after[name], padding, nan_counts=True):
                 has_positions.add((name, axis))
     return dict(sorted(possible & has_positions))
 
@@ -163,7 +163,7 @@ def _laid_over(hidden: np.ndarray, output: np.ndarray, axis: int) -> np.ndarray 
     return np.pad(hidden, ((0, 0), (earlier, 0))).reshape(shape)
 
 
-def _changes(before: np.ndarray, after: np.ndarray, where: np.ndarray, nan_counts: bool = False) -> bool:
+def changes(before: np.ndarray, after: np.ndarray, where: np.ndarray, nan_counts: bool = False) -> bool:
     """Whether the output differs at any of these places. With `nan_counts`, being NaN there is enough."""
     if before.shape != after.shape:
         return True

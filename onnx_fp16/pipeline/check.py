@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, RunError
@@ -13,16 +16,19 @@ from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.precision import census, work
 from onnx_fp16.precision.weights import is_strict
-from onnx_fp16.report.text import share_text
+from onnx_fp16.report import Dropped, Unseen
+from onnx_fp16.report.text import share_text, unseen_text
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.loading import Loading
 from onnx_fp16.simulation.tf32 import fp32_products
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.targets import HalfType
 from onnx_fp16.verification import wording
+from onnx_fp16.verification.as_written import compare_as_written
 from onnx_fp16.verification.comparison import Comparison
+from onnx_fp16.verification.holdout import FEWEST_ROWS, USUAL_SHARE, rows_needed, what_is_shown
 from onnx_fp16.verification.judge import Judge
-from onnx_fp16.verification.outputs import interface_fault
+from onnx_fp16.verification.signature import interface_fault
 from onnx_fp16.verification.workload import measure_work
 
 _NOTHING_SHOWN = (
@@ -60,6 +66,19 @@ class Verdict:
     failures: list[str]
     """Why the file does not pass, in sentences. It passes if it was run and there are none."""
     tf32_warning: str | None = None
+    unseen: Unseen | None = None
+    allows_misses: bool = False
+    """Whether any rows that are out of tolerance are as few as `max_miss_rate` allows."""
+    dropped: Sequence[Dropped] = ()
+
+    @property
+    def first_stage_with_misses(self) -> int | None:
+        """Among the rows that are held out, if misses there are not allowed."""
+        if self.comparison is None or self.comparison.fault or self.allows_misses:
+            return None
+        stages, scores = self.comparison.evidence.holdout.stages, self.comparison.row_scores
+        shown = (what_is_shown([stage], scores) for stage in stages)
+        return next((at for at, unseen in enumerate(shown) if unseen and unseen.misses), None)
 
     @property
     def word(self) -> str:
@@ -77,19 +96,35 @@ def check(file: Loaded, config: OptimizationConfig, half: HalfType, judge: Judge
     runs = comparison is not None and not comparison.fault
     contents = _contents(flow, half, judge if runs else None) if flow else Contents()
 
-    failures = []
+    unseen = what_is_shown(comparison.evidence.holdout.stages, comparison.row_scores) if comparison and runs else None
+    rate_failure = _rate_failure(config, comparison, unseen) if comparison and runs else None
+    allows_misses = bool(
+        comparison and runs and config.max_miss_rate and not rate_failure and _has_only_misses(comparison)
+    )
+
+    failures: list[str] = []
+    dropped: list[Dropped] = []
     if judge and judge.backend.fault:
         failures.append(f"Nothing can pass here: {judge.backend.fault}")
     if fault := comparison.fault if comparison else loading.fault:
         failures.append(fault)
-    elif comparison and comparison.score > 1:
+    elif comparison and comparison.score > 1 and not allows_misses:
         failures += wording.beyond_tolerance(comparison)
     elif comparison and not any(found.shown for found in wording.judged(comparison)):
         failures.append(_NOTHING_SHOWN)
+    if judge and comparison and runs and not failures:
+        found = compare_as_written(judge, loading.outputs, comparison)
+        failures += [found] if isinstance(found, str) else []
+        dropped = [found] if isinstance(found, Dropped) else []
+    if rate_failure:
+        failures.append(rate_failure)
     if flow:
         failures += _unmet_demands(config, half, flow, contents)
-    tf32_warning = _tf32_warning(judge, flow) if judge and flow and not failures else None
-    return Verdict(file, flow, contents, loading, judge.backend if judge else None, comparison, failures, tf32_warning)
+    tf32_warning = _tf32_warning(judge, flow, comparison) if judge and flow and comparison and not failures else None
+    backend = judge.backend if judge else None
+    return Verdict(
+        file, flow, contents, loading, backend, comparison, failures, tf32_warning, unseen, allows_misses, dropped
+    )
 
 
 def _read_and_load(file: Loaded, half: HalfType, judge: Judge | None) -> tuple[Flow | None, Loading]:
@@ -116,6 +151,30 @@ def _contents(flow: Flow, half: HalfType, judge: Judge | None) -> Contents:
     return Contents(tuple(weights), stored, widened, work.half_share(flow, by_step, half), measured)
 
 
+def _has_only_misses(comparison: Comparison) -> bool:
+    """Whether all that is wrong is that some rows are out of tolerance. NaN and drift are more than that."""
+    return all(each.is_finite and not each.sample.is_derived for each in comparison.exceeded(binding=True))
+
+
+def _rate_failure(config: OptimizationConfig, comparison: Comparison, unseen: Unseen | None) -> str | None:
+    """Why the rows do not show the rate that the settings ask for. None if they do, or if none is asked for."""
+    rate = config.max_miss_rate
+    if rate is None:
+        return None
+    asked = f"--max-miss-rate asks for {rate * 100:g} %"
+    scores = np.concatenate(list(comparison.row_scores.values()))
+    if (misses := int((scores > 1).sum())) > rate * len(scores):
+        return f"{misses:,} of {len(scores):,} rows miss, and {asked}."
+    if unseen and unseen.bound <= rate:
+        return None
+    needed = rows_needed(unseen.misses if unseen else 0, rate)
+    advice = f"That takes {needed:,} unseen rows with no further miss."
+    if comparison.evidence.holdout.tuned_on and config.holdout != 0:
+        total = max(math.ceil(needed / (config.holdout or USUAL_SHARE)), 0 if config.holdout else FEWEST_ROWS)
+        advice += f" Give at least {total:,} rows, since only some are held out."
+    return f"{unseen_text(unseen) if unseen else 'No unseen row was checked'}, but {asked}. {advice}"
+
+
 def _unmet_demands(config: OptimizationConfig, half: HalfType, flow: Flow, contents: Contents) -> Iterator[str]:
     """What the settings ask of the file, apart from its answers."""
     if is_strict(config) and contents.fp32_weights:
@@ -132,11 +191,12 @@ def _unmet_demands(config: OptimizationConfig, half: HalfType, flow: Flow, conte
         )
 
 
-def _tf32_warning(judge: Judge, flow: Flow) -> str | None:
+def _tf32_warning(judge: Judge, flow: Flow, plain: Comparison) -> str | None:
     """The verdict holds for fp32 products with all their digits. By default a GPU gives them only 10 bits."""
     if not judge.target.uses_tf32 or not (products := fp32_products(flow)):
         return None
-    found = judge.on(replace(judge.backend, tf32=True)).compare(flow.model, judge.evidence.samples, give_up_above=1)
+    samples = [sample for sample, score in plain.scores().items() if score <= 1 and not sample.is_derived]
+    found = judge.on(replace(judge.backend, tf32=True)).compare(flow.model, samples, give_up_above=1)
     if found.score <= 1:
         return None
     cause = found.fault or "Output {0.output!r} then fails: {0.cause}.".format(found.exceeded(binding=True)[0])

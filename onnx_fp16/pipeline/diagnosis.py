@@ -38,7 +38,7 @@ def diagnose(
     flow, comparison = verdict.flow, verdict.comparison
     if judge is None or flow is None or comparison is None or verdict.loading.fault:
         return Diagnosis()
-    exceeded = [] if judge.backend.fault else comparison.exceeded(binding=True)
+    exceeded = [] if judge.backend.fault or verdict.allows_misses else comparison.exceeded(binding=True)
     errors, peaks = {}, {}
     with workspace.stage("verify"):
         if comparison.by_sample and (exceeded or workspace.config.trace):
@@ -48,6 +48,6 @@ def diagnose(
             peaks = peaks_without_masks(planner, measure_ranges(judge, planner.flow) if ranges is None else ranges)
 
     bad_step = None
-    if exceeded and (exceeded[0].sample is None or exceeded[0].sample.scenario is ONCE):  # A trace shows no drift.
+    if exceeded and exceeded[0].sample.scenario is ONCE:  # A trace shows no drift.
         bad_step = first_bad_step(flow, errors, exceeded[0].output, exceeded[0].limit, not judge.backend.is_simulated)
     return Diagnosis(errors, bad_step, peaks)

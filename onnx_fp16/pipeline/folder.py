@@ -62,11 +62,16 @@ def verify_folder(reference: Any, candidate: Any, config: OptimizationConfig, sa
         raise InputError("A folder is verified against a folder or a Hugging Face id, and a file against a file.")
     converted = open_converted(os.fspath(candidate))
     with _exported(os.fspath(reference), config, samples) as export:
-        paths = {job.name: _counterpart(job, converted) for job in export.jobs}
-        reports = {job.name: _compare(job, paths[job.name]) for job in export.jobs}
-        result = export.with_picture(export.folder_report(reports), paths, config)
-    by_path = {paths[name].relative_to(converted.path).as_posix(): report for name, report in result.graphs.items()}
-    return replace(result, graphs=by_path)
+        found = {job.name: _counterparts(job, converted) for job in export.jobs}
+        jobs = [replace(job, name=name) for job in export.jobs for name in found[job.name]]
+        reports = {job.name: _compare(job, converted.path / job.name) for job in jobs}
+        for path in converted.all_graphs():
+            if (name := path.relative_to(converted.path).as_posix()) not in reports:
+                export.warnings.append(f"{name} stands for no graph of {export.folder.name}, and was not checked.")
+        result = replace(export, jobs=jobs).folder_report(reports)
+        return export.with_picture(
+            result, {name: converted.path / first for name, (first, *_) in found.items()}, config
+        )
 
 
 @dataclass
@@ -140,11 +145,14 @@ def _verify_alone(source: str, config: OptimizationConfig, samples: Any) -> Fold
     return FolderReport(reports)
 
 
-def _counterpart(job: Job, converted: ModelFolder) -> Path:
-    for name in layout.possible_names(job.name):
-        if (converted.path / name).is_file():
-            return converted.path / name
-    raise InputError(f"{converted.name} has no {job.name}, which {job.label} converts to. Was it made from that model?")
+def _counterparts(job: Job, converted: ModelFolder) -> list[str]:
+    """Every file that a library may load in this graph's place."""
+    names = [name for name in dict.fromkeys(layout.possible_names(job.name)) if (converted.path / name).is_file()]
+    if not names:
+        raise InputError(
+            f"{converted.name} has no {job.name}, which {job.label} converts to. Was it made from that model?"
+        )
+    return names
 
 
 def _compare(job: Job, path: Path) -> Report:

@@ -96,7 +96,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
     if backend is None or comparison is None:
         return report
 
-    for line in wording.beyond_the_samples(comparison) if comparison.score <= 1 else ():
+    for line in wording.beyond_the_samples(comparison) if comparison.score <= 1 or verdict.allows_misses else ():
         warn(line)
     if verdict.tf32_warning:
         warn(verdict.tf32_warning)
@@ -105,6 +105,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
     if bad:  # It follows the outputs that fail, and comes before the advice on the tolerance.
         blame = f"The first node that goes wrong is {walk.label(bad)!r} ({bad.op_type})."
         failures.insert(len(wording.beyond_tolerance(comparison)) - 1, blame)
+    row_scores, worst_rows = wording.rows(comparison)
     return replace(
         report,
         failures=failures,
@@ -113,8 +114,13 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         runtime={"version": backend.version, "device": backend.device},
         samples=comparison.evidence.origin,
         sample_count=len(comparison.evidence.samples),
+        rows=sum(sample.rows.count for sample in comparison.evidence.samples),
+        unseen=verdict.unseen,
+        row_scores=row_scores,
+        worst_rows=worst_rows,
+        dropped=[*wording.dropped(comparison), *verdict.dropped],
         error=max((found.relative_l2 for found in wording.judged(comparison)), default=math.nan),
-        outputs=wording.outputs(comparison),
+        outputs=wording.outputs(comparison, verdict.allows_misses),
         excused=wording.excused(comparison),
         stepwise=comparison.stepwise,
         spans=wording.checked_spans(comparison),

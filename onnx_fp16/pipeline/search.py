@@ -7,22 +7,33 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+from onnx_fp16.config import tolerance_of
 from onnx_fp16.pipeline.candidate import Candidate, apply
 from onnx_fp16.pipeline.optimised import STREAM_SCALING, optimise
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
+from onnx_fp16.report.data import AIM
+from onnx_fp16.report.text import rounded_up
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.repair import repair
 from onnx_fp16.verification.comparison import Comparison
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.rows import rows_like_the_samples
+from onnx_fp16.verification.sample import Sample
+
+_ENOUGH_ROWS = 48
+"""A repair on fewer rows fits them too closely, so more are made."""
 
 
 class Search:
     """`first` gives a candidate, and `improve` a better one from what the check found. Only a judge runs models."""
 
     def __init__(self, workspace: Workspace, source: Source, judge: Judge | None) -> None:
-        self._workspace, self._source, self._judge = workspace, source, judge
+        self._workspace, self._source = workspace, source
+        self._judge = judge and judge.with_evidence(judge.evidence.for_search())
+        self._made_rows: list[Sample] | None = None
+        self._unrepaired_error = 0.0
         self._deadline = Deadline(workspace.config.time_limit)
         self._first_rewrites: list[str] = []
         self.runs = 0
@@ -43,21 +54,42 @@ class Search:
     def improve(self, candidate: Candidate, checked: Comparison) -> Candidate | None:
         """A better candidate than the one that gave `checked`. None if there is none, or no need for one."""
         judge, is_new = self._judge, candidate.comparison is None
-        if judge is None or judge.backend.fault or (not is_new and checked.score <= 1):
+        if judge is None or judge.backend.fault or (not is_new and checked.is_right_where_seen):
             return None
         if _is_wrong(candidate) and judge.backend.for_search is judge.backend:
             return None  # The check found only what the search has failed to mend already.
-        start = self._measured(judge, candidate) if checked.fault else replace(candidate, comparison=checked)
+        own = None if checked.fault else checked.within(judge.evidence)
+        start = replace(candidate, comparison=own) if own else self._measured(judge, candidate)
         if checked.fault and not _is_wrong(start) and self._rewrites(start):
             # Only the file shows the fault, so no trial can tell which rewrite causes it.
             start = self._measured(judge, self._planned(judge, without=self._all_rewrites))
         best = self._best_from(judge, start, wants_margin=is_new)
         return None if best.plan is candidate.plan else best
 
+    def with_more_rows(self, judge: Judge, candidate: Candidate, checked: Comparison) -> Candidate:
+        """Go on from a candidate that has missed on rows which the judge now no longer holds out."""
+        self._judge = judge.with_evidence(judge.evidence.for_search())
+        judge = self._judge.on(judge.backend.for_search)
+        if not self.runs or not all(each.is_finite for each in checked.measurements):  # The ranges may now say more.
+            candidate = self._planned(
+                judge, [kind for kind in self._first_rewrites if kind not in self._rewrites(candidate)]
+            )
+        return self._best_from(judge, self._measured(judge, candidate), wants_margin=True)
+
     def notes(self, result: Candidate) -> list[str]:
         left_out = [kind for kind in self._first_rewrites if kind not in self._rewrites(result)]
         names = ("The scaling of streams" if kind == STREAM_SCALING else f"The fusion {kind}" for kind in left_out)
         notes = [f"{name} was left out: with it the model fails verification." for name in names]
+        if self._made_rows:
+            notes.append(
+                f"The samples are few, so the search also tuned on {len(self._made_rows)} rows made from them."
+            )
+        if (
+            result.findings is not result.graph.findings
+            and tolerance_of(self._workspace.config) < self._unrepaired_error < AIM
+        ):
+            looser = rounded_up(self._unrepaired_error / AIM)
+            notes.append(f"With --tolerance {looser:.2g}, none of the nodes that repair keeps in fp32 would be needed.")
         if self._deadline.was_reached:
             notes.append("The search reached --time-limit. This is the best candidate that it had found by then.")
         return notes
@@ -104,6 +136,12 @@ class Search:
         start = Measured(candidate.findings, candidate.comparison)
         if not start.comparison.lacks_margin and not start.comparison.missed:
             return candidate
+        if start.comparison.lacks_margin and (more := self._with_made_rows(judge)) is not judge:
+            judge, candidate = more, self._measured(more, candidate)
+            assert candidate.comparison
+            start = Measured(candidate.findings, candidate.comparison)
+        if candidate.findings is candidate.graph.findings:
+            self._unrepaired_error = max((each.needed for each in start.comparison.exceeded(binding=True)), default=0.0)
         with (
             workspace.stage("repair"),
             closing(PlanRunner(planner, judge, partial(apply, workspace), self._deadline)) as runner,
@@ -115,6 +153,15 @@ class Search:
             if best is start
             else Candidate(candidate.graph, best.findings, planner.plan(best.findings), best.comparison)
         )
+
+    def _with_made_rows(self, judge: Judge) -> Judge:
+        missing = _ENOUGH_ROWS - sum(sample.rows.count for sample in judge.evidence.samples)
+        if missing <= 0 or judge.evidence.origin != "given":
+            return judge
+        if self._made_rows is None:
+            self._made_rows = rows_like_the_samples(judge, missing)
+        samples = [*judge.evidence.samples, *self._made_rows]
+        return judge.with_evidence(replace(judge.evidence, samples=samples)) if self._made_rows else judge
 
     def _planned(self, judge: Judge | None, without: Sequence[str]) -> Candidate:
         graph = optimise(self._workspace, self._source, judge, without)

@@ -40,6 +40,7 @@ class Source:
     half_io: tuple[str, ...] = ()
     """The inputs and outputs that had the half type before the model was widened."""
     notes: tuple[str, ...] = ()
+    is_widened: bool = False
 
 
 def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> Source:
@@ -104,7 +105,7 @@ def widened(workspace: Workspace, loaded: Loaded, config: OptimizationConfig | N
         warn(f"Widening cannot recover what an earlier conversion lost: {listed}{more}. Only the fp32 model has that.")
     note = f"The reference is the model itself, widened to fp32. Its weights stay as they were rounded to {label}."
     canonical = canonicalise(replace(loaded, model=found.model), config)
-    return Source(loaded, canonical, half_io=found.half_io, notes=(note,))
+    return Source(loaded, canonical, half_io=found.half_io, notes=(note,), is_widened=True)
 
 
 def is_torch_module(model: object) -> bool:
@@ -113,9 +114,9 @@ def is_torch_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def make_judge(workspace: Workspace, source: Source, backend: Backend, with_probes: bool) -> Judge:
+def make_judge(workspace: Workspace, source: Source, backend: Backend, is_searched: bool) -> Judge:
     """Run the source on its samples, so that candidates can be held against it."""
     with workspace.stage("reference"):
         reference = Flow(source.canonical.model)
-        evidence = gather(reference, source.samples, workspace.config, backend, with_probes)
-        return Judge(reference, evidence, workspace.config, backend)
+        evidence = gather(reference, source.samples, workspace.config, backend, is_searched)
+        return Judge(reference, evidence, workspace.config, backend, None if source.is_widened else source.loaded)

@@ -37,7 +37,10 @@ from onnx_fp16.storage.writer import write
 from onnx_fp16.verification.judge import Judge
 
 _MOST_RETURNS = 2
-"""How often a check sends the search back to work: once for what the rules missed, and once for what it cannot see."""
+"""How often a check sends the search back to work: once for what the rules missed, and once for what it cannot see.
+
+Each stage of the rows that are held out may send it back once more.
+"""
 
 
 class Converted(NamedTuple):
@@ -60,10 +63,10 @@ def convert_graph(
     planned = replay(workspace, source, saved) if saved else None
 
     def convert(backend: Backend | None) -> Converted:
-        judge = make_judge(workspace, source, backend, with_probes=config.fp16) if backend else None
+        judge = make_judge(workspace, source, backend, is_searched=True) if backend else None
         search = Search(workspace, source, judge)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            returns = 0 if planned else _MOST_RETURNS
+            returns = 0 if planned or not judge else _MOST_RETURNS + len(judge.evidence.holdout.stages)
             candidate, verdict = _search_and_check(
                 workspace, judge, search, planned or search.first(), returns, Path(folder, path.name)
             )
@@ -84,15 +87,22 @@ def _search_and_check(
     """Each candidate's file gets the name of `like`, in a folder of its own beside that."""
     verdict = _write_and_check(workspace, judge, candidate, like)
     for _ in range(returns):
-        better = verdict.comparison and search.improve(candidate, verdict.comparison)
+        assert judge and verdict.comparison
+        better, stage = search.improve(candidate, verdict.comparison), verdict.first_stage_with_misses
+        # Until the search is done with its own rows, nothing may depend on what the others have shown.
+        is_right = verdict.comparison.is_right_where_seen
+        if not better and stage is not None and is_right:
+            judge = judge.with_evidence(replace(judge.evidence, holdout=judge.evidence.holdout.opened(stage + 1)))
+            better, is_right = search.with_more_rows(judge, candidate, verdict.comparison), False
         if not better:
             break
-        if verdict.failures and verdict.file.path:
+        if not is_right and verdict.file.path:
             shutil.rmtree(verdict.file.path.parent)  # Before the next is written, so that only one takes disk space.
         latest = _write_and_check(workspace, judge, better, like)
-        if latest.failures and not verdict.failures:
-            break
-        candidate, verdict = better, latest
+        if is_right and not (latest.comparison and latest.comparison.is_right_where_seen):
+            candidate = replace(candidate, comparison=verdict.comparison)  # It stays, and needs no more search.
+        else:
+            candidate, verdict = better, latest
     return candidate, verdict
 
 
@@ -130,7 +140,7 @@ def compare_graphs(
             converted = replace(converted, path=path)
 
     def compare(backend: Backend) -> Report:
-        judge = make_judge(workspace, source, backend, with_probes=False)
+        judge = make_judge(workspace, source, backend, is_searched=False)
         with workspace.stage("verify"):
             verdict = check(converted, replace(workspace.config, weights_precision=None), workspace.target.half, judge)
         planner = None

@@ -14,6 +14,7 @@ leaves room for the scores. At a temperature of 0.07 there is none, and those th
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from onnx_fp16.graph.flow import Step
 from onnx_fp16.graph.operators import COMPARISONS, CONTROL, MOVES, ops
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.storage import tensors
+from onnx_fp16.storage.stats import MASK_MAGNITUDE
 
 LARGEST_SUM = 60000.0
 """What masks may add up to. The rest of fp16's range is for the scores."""
@@ -98,6 +100,20 @@ def reach_of_masks_that_fit(facts: Facts) -> dict[str, float]:
             sources[name] = _Reach(stats.peak, stats.peak, _has_ordinary_elements(facts, name))
     reaches = _follow(facts, sources, set(carriers(facts, sources)))
     return {name: reach.most for name, reach in reaches.items() if reach.is_selected}
+
+
+def masks_by_value(facts: Facts) -> dict[str, set[float]]:
+    """The magnitudes, of 1e9 or more, that the graph writes into each value at some positions and not at others."""
+    by_size: dict[float, dict[str, _Reach]] = defaultdict(dict)
+    for name, stats in facts.stats.items():
+        if name not in facts.flow.inputs and _has_one_large_value(facts, name):
+            by_size[stats.peak][name] = _Reach(stats.peak, stats.peak, _has_ordinary_elements(facts, name))
+    found: dict[str, set[float]] = defaultdict(set)
+    for sources in by_size.values():
+        for name, reach in _follow(facts, sources, set(carriers(facts, sources))).items():
+            if reach.is_selected:
+                found[name] |= {size for size in (reach.least, reach.most) if size >= MASK_MAGNITUDE}
+    return found
 
 
 def is_stored_mask(facts: Facts, name: str) -> bool:

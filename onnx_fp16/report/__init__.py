@@ -2,6 +2,7 @@
 
 from onnx_fp16.report.data import (
     Declined,
+    Dropped,
     Engine,
     Excuse,
     FolderReport,
@@ -12,11 +13,15 @@ from onnx_fp16.report.data import (
     ProbeResult,
     Report,
     RescaledNode,
+    RowBin,
+    RowError,
     Stepwise,
+    Unseen,
 )
 
 __all__ = [
     "Declined",
+    "Dropped",
     "Engine",
     "Excuse",
     "FolderReport",
@@ -27,5 +32,8 @@ __all__ = [
     "ProbeResult",
     "Report",
     "RescaledNode",
+    "RowBin",
+    "RowError",
     "Stepwise",
+    "Unseen",
 ]

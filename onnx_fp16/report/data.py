@@ -79,6 +79,43 @@ class ProbeResult:
 
 
 @dataclass(frozen=True)
+class Dropped:
+    """A probe, or some steps, that the check had to do without."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """The user's rows that no search has seen."""
+
+    rows: int
+    misses: int
+    """How many of them are out of tolerance."""
+    bound: float
+    """With 95 % confidence, at most this share of rows like them is."""
+
+
+@dataclass(frozen=True)
+class RowError:
+    sample: str
+    row: int
+    score: float
+    """Its worst error as a share of the tolerance."""
+    unseen: bool
+
+
+@dataclass(frozen=True)
+class RowBin:
+    """How many rows have a score above that of the bin before, and up to this one's."""
+
+    up_to: float
+    tuned: int
+    unseen: int
+
+
+@dataclass(frozen=True)
 class KeptNode:
     """A node that computes in fp32."""
 
@@ -144,6 +181,10 @@ class Report(Json):
     method: str | None = None
     samples: str | None = None
     sample_count: int = 0
+    rows: int = 0
+    unseen: Unseen | None = None
+    row_scores: list[RowBin] = field(default_factory=list, repr=False)
+    worst_rows: list[RowError] = field(default_factory=list, repr=False)
     error: float | None = None
     tolerance: float
     outputs: dict[str, OutputError] = field(default_factory=dict)
@@ -151,6 +192,7 @@ class Report(Json):
     stepwise: list[Stepwise] = field(default_factory=list)
     spans: dict[str, str] = field(default_factory=dict)
     probes: list[ProbeResult] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
     needs_tf32_off: bool = False
     engine: Engine | None = None
     failures: list[str] = field(default_factory=list)

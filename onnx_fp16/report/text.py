@@ -10,7 +10,7 @@ from pathlib import PurePath
 
 from rich.filesize import decimal as size_text
 
-from onnx_fp16.report.data import AIM, Engine, Excuse, FolderReport, KeptNode, Report, Stepwise
+from onnx_fp16.report.data import AIM, Engine, Excuse, FolderReport, KeptNode, Report, Stepwise, Unseen
 from onnx_fp16.report.tables import labelled, printable
 
 _OUTPUTS, _GROUPS = 4, 6
@@ -31,14 +31,33 @@ def figure_text(figure: float | None) -> str:
     return f"{figure:.1e}" if figure is not None and math.isfinite(figure) else "not finite"
 
 
+def rounded_up(figure: float) -> float:
+    """To two digits."""
+    second_digit = 10.0 ** (math.floor(math.log10(figure)) - 1)
+    return float(math.ceil(figure / second_digit) * second_digit)
+
+
 def headline(report: Report) -> str:
     """The verdict, with what it holds for."""
     if report.method is None:
         return f"{report.verdict.upper()}: no model was run"
     plural = "s" * (report.sample_count != 1)
     method = _METHODS[report.method].format(half=report.half_label)
-    samples = f"{report.sample_count} {report.samples} sample{plural}"
+    rows = f"{report.rows:,} row{'s' * (report.rows != 1)} of " if report.rows else ""
+    samples = f"{rows}{report.sample_count:,} {report.samples} sample{plural}"
     return f"{report.verdict.upper()} {method}, on {samples}, for the target {report.target}"
+
+
+def unseen_text(unseen: Unseen) -> str:
+    return (
+        f"{unseen.misses:,} of {unseen.rows:,} unseen rows miss, "
+        f"so under {rounded_up(unseen.bound * 100):.3g} % of rows like these do (95 % confidence)"
+    )
+
+
+def later_traffic(report: Report) -> str:
+    """What the verdict says about rows that were not given."""
+    return unseen_text(report.unseen) if report.unseen else "Nothing unseen was checked, so no miss rate is known"
 
 
 def next_step(report: Report) -> str:
@@ -54,8 +73,12 @@ def next_step(report: Report) -> str:
     if report.warnings:
         return "Read the warnings below before you ship it."
     used = max((each.relative_l2 / each.tolerance for each in report.outputs.values() if each.tolerance), default=0.0)
-    if used > AIM:
+    if used > AIM and not report.config.get("max_miss_rate"):
         return f"Verify it on more samples before you ship it: it uses {used * 100:.0f} % of its tolerance on these."
+    if report.unseen is None:
+        return "Verify it on rows that it was not tuned on before you ship it, or convert it on many more."
+    if report.fp16_weight_share <= 0.5:
+        return f"It is right on these rows, but gains little: at most half of its weights are in {report.half_label}."
     if report.method == "simulated" and report.target == "cuda":
         return "Ship it. On a machine with an NVIDIA GPU, `onnx-fp16 verify` repeats this check on the hardware."
     if report.method == "simulated" and report.target == "webgpu":
@@ -103,8 +126,11 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"],
     )
     yield "Error", _errors(report)
+    if report.outputs:
+        yield "Unseen rows", [later_traffic(report)]
     yield "Checked span", _spans(report.spans)
     yield "Step by step", [stepwise_text(run) for run in report.stepwise]
+    yield "Not checked", _shortened([f"{each.name}: {each.reason}" for each in report.dropped], "; --report lists all")
     yield "Excused", _excused(report.excused)
     yield "Kept in fp32", _kept(report.kept_fp32)
     if report.rescaled:
@@ -145,8 +171,11 @@ def _engine(engine: Engine, output: str | None) -> list[str]:
 
 
 def _spans(spans: dict[str, str]) -> list[str]:
-    lines = [f"{name}: {span}" for name, span in spans.items()]
-    return lines if len(lines) <= _OUTPUTS else [*lines[:_OUTPUTS], f"{len(lines) - _OUTPUTS} more inputs"]
+    return _shortened([f"{name}: {span}" for name, span in spans.items()], " inputs")
+
+
+def _shortened(lines: list[str], after_more: str) -> list[str]:
+    return lines if len(lines) <= _OUTPUTS else [*lines[:_OUTPUTS], f"{len(lines) - _OUTPUTS} more{after_more}"]
 
 
 def _excused(excused: list[Excuse]) -> list[str]:

@@ -13,8 +13,8 @@ from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.segment_cache import ApplyPlan, SegmentCache
 from onnx_fp16.verification.comparison import Comparison
-from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.sample import Sample
 from onnx_fp16.verification.selections import before_selections, selecting_steps
 from onnx_fp16.verification.workload import Workload, sketch_workload
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.tuning.plan_runner import PlanRunner
 from onnx_fp16.verification.comparison import Comparison
-from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.rows import single_rows
+from onnx_fp16.verification.sample import Sample
 
 _AS_GOOD = 0.75  # A sample whose score is within this factor of another's can take its place.
 _WORTH_SHRINKING = 1e8  # Multiply-adds of one run.
@@ -37,14 +37,9 @@ def find_proxies(
     if first.fault:
         return []
     scores = {sample: score for sample, score in first.scores().items() if sample in samples}
-    is_gate_failure = first.pooled_score > max(1, *scores.values())
-    if is_gate_failure:  # A gate judges all samples together, and may need all their rows to see the damage.
-        scores = {sample: runner.compare(plan, [sample], math.inf).score for sample in scores}
-        if max(scores.values()) < max(1, _AS_GOOD * first.pooled_score):
-            return []
     chosen = _worst_and_best({sample: score for sample, score in scores.items() if score > 0})
     chosen = chosen if with_best else chosen[:1]
-    if is_gate_failure or sum(runner.workload.work.values()) < _WORTH_SHRINKING:
+    if sum(runner.workload.work.values()) < _WORTH_SHRINKING:
         return [Proxy(sample, 1.0) for sample in chosen]
     return [_one_row_if_possible(runner, plan, sample, scores[sample]) for sample in chosen]
 

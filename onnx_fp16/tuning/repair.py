@@ -17,10 +17,11 @@ from onnx_fp16.tuning.bisection import AMPLIFYING, BARELY, NEARLY_FREE, Bisectio
 from onnx_fp16.tuning.long_sums import widen_long_sums
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.state_updates import keep_state_updates
-from onnx_fp16.tuning.trials import Goal, OutOfRuns, Trials
+from onnx_fp16.tuning.trials import HARDEST, Goal, OutOfRuns, Trials
 
 # Costs, where all weights are 1 and all matrix work is 1.
 _FOR_A_BARE_PASS, _FOR_A_BROKEN_PROBE, _FOR_A_HARD_PROBE = 0.2, 0.1, 0.005
+_ROUNDS = 2
 _BROKEN = 5  # Tolerances. Below this a probe may just be a harder input; above it, something has broken.
 _QUICK = 0.02  # Nominal seconds. Unless something has broken, only a probe this quick is worth a search.
 
@@ -31,7 +32,13 @@ def repair(runner: PlanRunner, start: Measured, wants_margin: bool) -> Measured:
     Without `wants_margin`, it stops as soon as the model is within the tolerance.
     """
     best = start
-    for mend in (keep_state_updates, widen_long_sums, _for_the_samples, _for_the_probes):
+    for mend in (
+        keep_state_updates,
+        widen_long_sums,
+        _for_the_samples,
+        *[_for_other_samples] * _ROUNDS,
+        _for_the_probes,
+    ):
         if best.comparison.score <= 1 and not wants_margin:
             break
         findings = mend(runner, best)
@@ -52,6 +59,13 @@ def _for_the_samples(runner: PlanRunner, start: Measured) -> Findings:
     if score > 1:
         return _reach(runner, start, Goal(AIM, math.inf, runs))
     return _reach(runner, start, Goal(AIM, _FOR_A_BARE_PASS if score > BARELY else NEARLY_FREE, runs // 4))
+
+
+def _for_other_samples(runner: PlanRunner, start: Measured) -> Findings:
+    """A search runs only the hardest samples. With its result, others may be the hardest."""
+    is_within_reach = 1 < start.comparison.score < math.inf and start.findings.kept
+    has_others = len(start.comparison.by_sample) > HARDEST
+    return _for_the_samples(runner, start) if is_within_reach and has_others else start.findings
 
 
 def _for_the_probes(runner: PlanRunner, start: Measured) -> Findings:

@@ -30,8 +30,8 @@ from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
 from onnx_fp16.runtime.runner import Runner
 from onnx_fp16.runtime.segments import SEGMENT_BYTES, Segment, cut_at, run_side, segment_bytes
 from onnx_fp16.storage import tensors
-from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.sample import Sample
 from onnx_fp16.verification.workload import Workload
 
 ApplyPlan = Callable[[ModelProto, Plan], ModelProto]

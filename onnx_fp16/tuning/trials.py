@@ -17,9 +17,10 @@ from onnx_fp16.tuning.partitions import NodeGroup, Partition, find_groups
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.proxies import Proxy, find_proxies
 from onnx_fp16.verification.comparison import Comparison
-from onnx_fp16.verification.evidence import Sample
+from onnx_fp16.verification.sample import Sample
 
 _WIDEST_SPREAD = 8
+HARDEST = 16  # A search runs only so many samples, those with the highest error at its start.
 _OWN_PROXY = 0.04  # A part of at least this cost is measured on both samples.
 
 
@@ -53,6 +54,7 @@ class Trials:
         self._first = first
         # Rollouts and probes are long, and more fp32 does not spoil one that passed. The final check runs them all.
         needed = [sample for sample, score in first.scores().items() if score > 1 or not sample.is_derived]
+        needed = needed[:HARDEST]
         self._all_samples = self.judge.evidence.everything if first.fault else needed
 
     @property
@@ -80,8 +82,8 @@ class Trials:
         comparison = self._run(plan, self._measured_on)
         factors = {proxy.sample: proxy.factor for proxy in self._proxies}
         scores = {sample: factors.get(sample, 1.0) * score for sample, score in comparison.scores().items()}
-        worst = max([*scores.values(), comparison.pooled_score]) if scores else comparison.score
-        best = max(min(scores.values(), default=worst), comparison.pooled_score)
+        worst = max(scores.values(), default=comparison.score)
+        best = min(scores.values(), default=worst)
         spread = min(worst / best, _WIDEST_SPREAD) if 0 < best < math.inf else 1
         proxy = max(self._proxies, key=lambda proxy: scores.get(proxy.sample, 0.0), default=None) if scores else None
         return Partition(part.groups, worst, spread, proxy)

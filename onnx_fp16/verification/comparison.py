@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 import numpy as np
 
+from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Step
 from onnx_fp16.report import Excuse, Stepwise
@@ -17,34 +19,40 @@ from onnx_fp16.runtime.feeds import Outputs, arrays
 from onnx_fp16.samples.scenario import Decoding, Recurrence
 from onnx_fp16.verification import stepwise
 from onnx_fp16.verification.compare import excuses
-from onnx_fp16.verification.compare.error import Difference, broken, difference, new_non_finite
-from onnx_fp16.verification.compare.gates import Finding, Gates
-from onnx_fp16.verification.compare.near_ties import WIDEST_GAP
-from onnx_fp16.verification.evidence import Demand, Evidence, Sample
+from onnx_fp16.verification.compare.error import Difference, Terms, broken, difference, new_non_finite
+from onnx_fp16.verification.compare.gates import ratio
+from onnx_fp16.verification.evidence import Evidence
+from onnx_fp16.verification.sample import Demand, Sample
 from onnx_fp16.verification.selections import Excused
 from onnx_fp16.verification.thinning import thinned
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One output, held to its tolerance on one sample or on all together."""
+    """One output, held to its tolerance on one sample."""
 
     output: str
-    sample: Sample | None
-    """None for a gate, which pools the samples."""
-    needed: float
-    """The least tolerance that passes."""
+    sample: Sample
+    by_row: np.ndarray
+    """The least tolerance that each row passes at. One figure may stand for all rows."""
     limit: float
     cause: str
     is_binding: bool = True
     """If not, exceeding the limit only causes a warning."""
+    is_finite: bool = True
 
     @property
+    def needed(self) -> float:
+        return float(self.by_row.max())
+
+    @cached_property
+    def row_scores(self) -> np.ndarray:
+        """At most 1 where the row is within its tolerance."""
+        return ratio(self.by_row, np.asarray(self.limit))
+
+    @cached_property
     def score(self) -> float:
-        """At most 1 if the output is within its tolerance."""
-        if self.limit:
-            return self.needed / self.limit
-        return math.inf if self.needed else 0.0
+        return float(self.row_scores.max())
 
 
 @dataclass(frozen=True)
@@ -69,18 +77,39 @@ class Comparison:
             return math.inf
         return max((each.score for each in self.measurements if each.is_binding), default=0.0)
 
-    @property
-    def pooled_score(self) -> float:
-        """The part of the score that no one sample has."""
-        return max((each.score for each in self.measurements if each.sample is None), default=0.0)
-
     def scores(self) -> dict[Sample, float]:
         """By sample, the worst first."""
         worst = dict.fromkeys(self.by_sample, 0.0)
         for each in self.measurements:
-            if each.sample and each.is_binding:
+            if each.is_binding:
                 worst[each.sample] = max(worst[each.sample], each.score)
         return dict(sorted(worst.items(), key=lambda item: -item[1]))
+
+    @cached_property
+    def row_scores(self) -> dict[Sample, np.ndarray]:
+        """For each of the samples proper, the worst score of each row. An output without rows counts for all."""
+        found = {sample: np.zeros(sample.rows.count) for sample in self.by_sample if not sample.is_derived}
+        for each in self.measurements:
+            if each.sample in found:
+                found[each.sample] = np.maximum(found[each.sample], each.row_scores)
+        return found
+
+    @property
+    def is_right_where_seen(self) -> bool:
+        """Whether all is within tolerance, apart from rows that are held out."""
+        held_out = self.evidence.holdout.is_held_out
+        return not self.fault and not any(
+            ((each.row_scores > 1) & ~held_out(each.sample)).any() for each in self.exceeded(binding=True)
+        )
+
+    def within(self, evidence: Evidence) -> Comparison | None:
+        """The same on a part of the evidence. None if that has a sample which was not measured."""
+        samples = set(evidence.everything)
+        if not self.fault and not samples <= self.by_sample.keys():
+            return None
+        measurements = [each for each in self.measurements if each.sample in samples]
+        by_sample = {sample: found for sample, found in self.by_sample.items() if sample in samples}
+        return replace(self, evidence=evidence, measurements=measurements, by_sample=by_sample)
 
     def as_if_binding(self, samples: Collection[Sample]) -> Comparison:
         """The comparison on these samples alone, had they demanded the tolerance. It holds copies of them that do."""
@@ -122,24 +151,21 @@ class Comparison:
         """Each rollout or probe on which the error is too high, whether or not that binds, with its worst figure."""
         found: dict[Sample, Measurement] = {}
         for each in sorted(self.measurements, key=lambda each: -each.score):
-            if each.score > 1 and each.sample and each.sample.is_derived and each.sample not in self.unsteady:
+            if each.score > 1 and each.sample.is_derived and each.sample not in self.unsteady:
                 found.setdefault(each.sample, each)
         return found
 
 
 class Tally:
-    def __init__(self, evidence: Evidence, atol: float) -> None:
-        self._evidence, self._atol = evidence, atol
+    def __init__(self, evidence: Evidence, config: OptimizationConfig) -> None:
+        self._evidence, self._config = evidence, config
         self._measurements: list[Measurement] = []
         self._by_sample: dict[Sample, dict[str, Difference]] = {}
-        self._pooled_gates: dict[str, Gates] = {}
-        self._near_ties: list[Excuse] = []
+        self._near_ties: Counter[str] = Counter()
+        self._choices: Counter[str] = Counter()
+        """These two are by the node that selects."""
         self._stepwise: list[Stepwise] = []
-
-    @property
-    def score_so_far(self) -> float:
-        """Without the gates, which decide only at the end."""
-        return Comparison(self._evidence, self._measurements).score
+        self.score_so_far = 0.0
 
     def add(self, sample: Sample, expected: Outputs, actual: Outputs) -> None:
         differences = self._by_sample[sample] = {}
@@ -155,53 +181,51 @@ class Tally:
             if name in self._evidence.limits:
                 is_binding = sample.demand is Demand.CLOSE or (sample.demand is Demand.FINITE and bool(overflow))
                 found, limit = differences[name], self._evidence.limits[name]
-                self._measurements.append(Measurement(name, sample, found.needed, limit, found.cause, is_binding))
+                self._note(Measurement(name, sample, found.by_row, limit, found.cause, is_binding, not overflow))
         if isinstance(sample.scenario, Recurrence | Decoding):
             errors = [found.relative_l2 for name, found in differences.items() if name in self._evidence.limits]
             self._stepwise.append(stepwise.describe(sample.scenario, max(errors, default=0.0), expected, actual))
 
-    def add_selections(
-        self, excused: Mapping[Step, Excused], outputs: Mapping[Step, str], sample: Sample | None
-    ) -> None:
-        """The near ties of one derived sample, or of all others. `outputs` names a judged output after each step."""
+    def add_selections(self, excused: Mapping[Step, Excused], outputs: Mapping[Step, str], sample: Sample) -> None:
+        """`outputs` names a judged output after each step."""
         for step, found in excused.items():
-            label, total = walk.label(step.node), found.other_items.total
-            if sample is None and found.count:
-                self._near_ties.append(excuses.excuse(excuses.NEAR_TIE, label, found.count, total))
+            label = walk.label(step.node)
+            if not sample.is_derived:
+                self._near_ties[label] += found.count
+                self._choices[label] += found.total
             if step in outputs:
-                changed = len(found.other_items.gaps)
-                cause = f"near ties change {changed:,} of the {total:,} choices of {label!r}, too many to excuse"
-                needed, limit = found.other_items.tolerance_for_their_number(), self._evidence.limits[outputs[step]]
-                is_binding = sample is None or sample.demand is Demand.CLOSE
-                self._measurements.append(Measurement(outputs[step], sample, needed, limit, cause, is_binding))
+                cause = (
+                    f"near ties change {found.count:,} of the {found.total:,} choices of {label!r}, too many to excuse"
+                )
+                needed, limit = np.full(1, found.crowding), self._evidence.limits[outputs[step]]
+                self._note(Measurement(outputs[step], sample, needed, limit, cause, sample.demand is Demand.CLOSE))
 
     def comparison(self, cpu_nodes: list[str] | None = None) -> Comparison:
-        measurements, near_ties = list(self._measurements), list(self._near_ties)
-        for name, gates in self._pooled_gates.items():
-            finding, limit = gates.worst(), self._evidence.limits[name]
-            measurements.append(Measurement(name, None, finding.needed, limit, finding.cause))
-            gaps = gates.top_choices.gaps
-            if count := int(((gaps > 0) & (gaps <= WIDEST_GAP * limit)).sum()):
-                near_ties.append(excuses.excuse(excuses.NEAR_TIE, name, count, gates.top_choices.total))
-        return Comparison(self._evidence, measurements, self._by_sample, None, near_ties, self._stepwise, cpu_nodes)
+        near_ties = [
+            excuses.excuse(excuses.NEAR_TIE, label, count, self._choices[label])
+            for label, count in self._near_ties.items()
+            if count
+        ]
+        return Comparison(
+            self._evidence, self._measurements, self._by_sample, None, near_ties, self._stepwise, cpu_nodes
+        )
+
+    def _note(self, measurement: Measurement) -> None:
+        self._measurements.append(measurement)
+        if measurement.is_binding:
+            self.score_so_far = max(self.score_so_far, measurement.score)
 
     def _difference(self, sample: Sample, name: str, expected: object, actual: object) -> Difference:
-        setting, profile = self._evidence.tolerances[name], sample.profiles[name]
-        gates = None
-        if isinstance(setting, float) and not isinstance(sample.scenario, Recurrence):  # Its windows have no rows.
-            gates = Gates(profile, self._atol)
-            if not sample.is_derived:
-                gates = self._pooled_gates.setdefault(name, gates)
-        atol = self._atol
-        if isinstance(sample.scenario, Recurrence):
-            atol = max(atol, stepwise.loudest_level(expected))
-        found = difference(expected, actual, atol, profile=profile, counted=sample.counted.get(name), gates=gates)
+        setting, atol = self._evidence.tolerances[name], self._config.atol
+        tolerance = setting if isinstance(setting, float) else None
+        if isinstance(sample.scenario, Recurrence):  # Its windows have no lines or channels for the gates.
+            tolerance, atol = None, max(atol, stepwise.loudest_level(expected))
+        axis, counted = sample.rows.output_axes.get(name), sample.counted.get(name)
+        is_strict = self._config.strict and not sample.is_derived
+        found = difference(expected, actual, Terms(atol, sample.profiles[name], axis, counted, tolerance, is_strict))
         if callable(setting):
             # The user's function was written for the user's samples.
             return Difference() if sample.is_derived else _ask(setting, expected, actual, found)
-        if gates and sample.is_derived:
-            needed, cause = max(Finding(found.needed, found.cause), gates.worst())
-            return replace(found, needed=needed, cause=cause)
         return found
 
 
@@ -233,4 +257,4 @@ def _ask(function: Callable[..., object], expected: object, actual: object, foun
     else:
         error = float(answer)  # type: ignore[arg-type]
         needed, cause = math.inf if math.isnan(error) else error, f"its function gives an error of {error:.2e}"
-    return replace(found, needed=needed, cause=cause, shown=True)
+    return replace(found, by_row=np.full(1, needed), cause=cause, shown=True)

@@ -20,25 +20,43 @@ from onnx_fp16.runtime.feeds import Outputs, floats
 from onnx_fp16.runtime.runner import Instrument, Runner
 from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.simulation.noise import noise_seeds
+from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.verification import selections, stepwise
 from onnx_fp16.verification.compare.choices import Scale
 from onnx_fp16.verification.comparison import Comparison, Tally
-from onnx_fp16.verification.evidence import Evidence, Sample
+from onnx_fp16.verification.evidence import Evidence
+from onnx_fp16.verification.sample import Sample
 
 _UNSTEADY = 1e-2  # For a change of 1e-5 in the input.
 
 
 class Judge:
-    def __init__(self, reference: Flow, evidence: Evidence, config: OptimizationConfig, backend: Backend) -> None:
+    def __init__(
+        self,
+        reference: Flow,
+        evidence: Evidence,
+        config: OptimizationConfig,
+        backend: Backend,
+        source_file: Loaded | None,
+    ) -> None:
+        """`source_file` is None if the reference was made by widening that file."""
+        self.source_file = source_file
         self.reference, self.evidence, self.config, self.target = reference, evidence, config, backend.target
         self.backend = replace(backend, slowest_reference=evidence.slowest)
         self.seeds = noise_seeds(reference.model)
         self._steady: dict[Sample, bool] = {}
-        self._selecting = selections.selecting_steps(reference, self.target.half)
+        self.selecting = selections.selecting_steps(reference, self.target.half)
 
     def on(self, backend: Backend) -> Judge:
         """A judge with the same evidence."""
-        return self if backend is self.backend else Judge(self.reference, self.evidence, self.config, backend)
+        return (
+            self
+            if backend is self.backend
+            else Judge(self.reference, self.evidence, self.config, backend, self.source_file)
+        )
+
+    def with_evidence(self, evidence: Evidence) -> Judge:
+        return Judge(self.reference, evidence, self.config, self.backend, self.source_file)
 
     def open_for_measuring(self, model: ModelProto, instrument: Instrument) -> Runner:
         return self.backend.open_for_measuring(model, self.seeds, instrument)
@@ -73,14 +91,14 @@ class Judge:
 
         with runner:
             found = replace(self.tally(play, samples, give_up_above), cpu_nodes=runner.cpu_nodes)
-        if self._selecting and any(each.score > 1 for each in found.measurements):
+        if self.selecting and not self.config.strict and any(each.score > 1 for each in found.measurements):
             with suppress(RunError):  # The choices do not even fit the reference, so the failure stands.
                 return self._with_rows_matched(candidate, samples, found) or found
         return found
 
     def tally(self, play: Callable[[Sample], Outputs], samples: Sequence[Sample], give_up_above: float) -> Comparison:
         """The comparison of whatever `play` runs. Nothing that a selection changed is excused."""
-        tally = Tally(self.evidence, self.config.atol)
+        tally = Tally(self.evidence, self.config)
         for sample in samples:
             try:
                 tally.add(sample, sample.expected.load(), play(sample))
@@ -97,7 +115,7 @@ class Judge:
             feed = probe.feed.load()
             self._steady[probe] = True
             if any(value.size for value in floats(*feed.values())):
-                tally = Tally(self.evidence, self.config.atol)
+                tally = Tally(self.evidence, self.config)
                 with suppress(RunError), self.backend.open_reference(self.reference.model) as runner:
                     tally.add(probe, probe.expected.load(), runner.run(stepwise.nudged(feed)))
                 errors = tally.comparison().by_sample.get(probe, {}).values()
@@ -113,45 +131,47 @@ class Judge:
         """
         worst = next((each.sample for each in plain.exceeded(binding=True)), None)
         flow, half = Flow(candidate), self.target.half
-        counterparts = selections.counterparts(self._selecting, flow, half)
+        counterparts = selections.counterparts(self.selecting, flow, half)
         theirs = [step.outputs[-1] for step in counterparts]
         if not theirs or (self.backend.is_simulated and selections.rounds_only_later(flow, counterparts, half)):
             return None
-        tally, pooled = Tally(self.evidence, self.config.atol), selections.nothing_excused()
-        force = partial(selections.take_choices_from_inputs, steps=self._selecting)
+        tally, reached = Tally(self.evidence, self.config), self._outputs_after_selections
+        tolerances = dict.fromkeys(self.selecting, tolerance_of(self.config))
+        tolerances |= {step: self.evidence.limits[name] for step, name in reached.items()}
+        force = partial(selections.take_choices_from_inputs, steps=self.selecting)
         with (
             self.backend.open(candidate, self.seeds, partial(selections.return_also, names=theirs)) as free,
             self.open_for_measuring(self.reference.model, force) as forced,
         ):
-            matcher = selections.Matcher(free.run, theirs, forced.run, self._selecting, tolerance_of(self.config))
+            matcher = selections.Matcher(
+                free.run, theirs, forced.run, self.selecting, tolerances, self.evidence.maker.masks_in
+            )
             if worst and worst.scenario is ONCE and matcher.selects_alike(worst.feed.load()):
                 return None
             scales = self._selection_scales
             for sample in samples:
-                excused = selections.nothing_excused() if sample.is_derived else pooled
+                excused = selections.nothing_excused()
                 is_probe = sample.is_derived and sample.scenario is ONCE  # Its scores may be of quite another size.
                 expected, actual = matcher.play(
                     sample.scenario, sample.feed.load(), None if is_probe else scales, excused
                 )
                 tally.add(sample, {name: expected[name] for name in sample.expected.names}, actual)
-                if sample.is_derived:
-                    tally.add_selections(excused, self._outputs_after_selections, sample)
-        tally.add_selections(pooled, self._outputs_after_selections, None)
+                tally.add_selections(excused, reached, sample)
         return tally.comparison(free.cpu_nodes)
 
     @cached_property
     def _selection_scales(self) -> dict[Step, Scale]:
         """From the reference, on all the samples proper, whichever of them a candidate is run on."""
-        names = list(dict.fromkeys(filter(None, selections.operand_names(self._selecting))))
+        names = list(dict.fromkeys(filter(None, selections.operand_names(self.selecting))))
         with self.open_for_measuring(self.reference.model, partial(selections.return_also, names=names)) as runner:
             runs = [runner.run(sample.feed.load(), names) for sample in self.evidence.samples]
-        return selections.pooled_scales(self._selecting, runs)
+        return selections.pooled_scales(self.selecting, runs, self.evidence.maker.masks_in)
 
     @cached_property
     def _outputs_after_selections(self) -> dict[Step, str]:
         """For each selecting step, the output with the tightest tolerance that its choice reaches."""
         found = {}
-        for step in self._selecting:
+        for step in self.selecting:
             later = self.reference.downstream([step.outputs[-1]], lambda *_: True)
             reached = {step.outputs[-1], *(name for each in later for name in each.outputs)}
             judged = [name for name, setting in self.evidence.tolerances.items() if isinstance(setting, float)]

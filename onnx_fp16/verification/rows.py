@@ -1,40 +1,48 @@
-"""Makes a sample of each row of a batch, which is that much quicker to run."""
+"""Makes samples for a search out of those that it has: single rows, which are quicker to run, and rows like them."""
 
 from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
 from onnx_fp16.errors import RunError
-from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.progress import advance
+from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.scenario import ONCE
-from onnx_fp16.verification.evidence import Sample
+from onnx_fp16.samples.variations import varied
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.sample import Sample
 
 
 def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
     """None if the sample has only one row, or if the fp32 model does not take one row of it."""
-    batched, rows = judge.evidence.interface.batched(sample.feed.shapes)
-    if rows < 2 or sample.scenario is not ONCE:
+    if sample.rows.count < 2 or sample.scenario is not ONCE:
         return
-    feed = sample.feed.load()
     with suppress(RunError), judge.backend.open_reference(judge.reference.model) as runner:
-        for row in range(rows):
-            own = feed | {name: feed[name][row : row + 1] for name in batched}
-            expected = OnDisk(runner.run(own), judge.backend.scratch)
-            counted = {}
-            for name, mask in sample.counted.items():
-                whole = sample.expected.shapes.get(name, ())
-                if whole[:1] != (rows,) or expected.shapes.get(name) != (1, *whole[1:]) or not _fits(mask, whole):
-                    return
-                counted[name] = np.broadcast_to(mask, whole)[row : row + 1]
-            yield replace(sample, feed=OnDisk(own, judge.backend.scratch), expected=expected, counted=counted)
+        for row in range(sample.rows.count):
+            if not (found := judge.evidence.maker.of_rows(sample, [row], runner.run)):
+                return
+            yield found
 
 
-def _fits(mask: np.ndarray, shape: tuple[int, ...]) -> bool:
-    return mask.ndim <= len(shape) and all(
-        own in (1, size) for own, size in zip(mask.shape[::-1], shape[::-1], strict=False)
-    )
+def rows_like_the_samples(judge: Judge, count: int) -> list[Sample]:
+    """At most so many, since the fp32 model may refuse some. They are the same in every run."""
+    evidence, rng, made = judge.evidence, np.random.default_rng(0), []
+    main = evidence.interface.main
+    batch_axis = evidence.interface.batch_axis(main) if main else None
+    takes_one_row = main is not None and batch_axis is not None and main.is_dynamic(batch_axis)
+
+    def any_row(sample: Sample) -> Feed:
+        feed = sample.feed.load()
+        return sample.rows.take(feed, [int(rng.integers(sample.rows.count))]) if takes_one_row else feed
+
+    with suppress(RunError), judge.backend.open_reference(judge.reference.model) as runner:
+        for number in range(count):
+            advance("make rows like the samples", number, count)
+            sample, other = (evidence.samples[at % len(evidence.samples)] for at in (number, rng.integers(2**31)))
+            feed = varied(evidence.interface, any_row(sample), any_row(other), rng)
+            if feed and (found := evidence.maker.like(sample, f"a row made from {sample.name}", feed, runner.run)):
+                made.append(found)
+    return made

@@ -12,8 +12,9 @@ candidate supplies only indices: every value that it is compared with, and every
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
@@ -25,7 +26,7 @@ from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
 from onnx_fp16.samples.scenario import Scenario
 from onnx_fp16.targets import HalfType
 from onnx_fp16.verification.compare.choices import THRESHOLDS, Accepted, Operands, Scale, accept, scale_of
-from onnx_fp16.verification.compare.near_ties import ChangedChoices
+from onnx_fp16.verification.compare.profile import Masks
 
 _SELECTING = ops("TopK ArgMax ArgMin NonMaxSuppression")
 _LOGIC = MOVES | ops("And Or Not Cast")
@@ -130,9 +131,12 @@ def _operands(step: Step, outputs: Outputs) -> Operands:
     return [outputs[name] if name else None for name in step.inputs]
 
 
-def pooled_scales(steps: list[Step], runs: Sequence[Outputs]) -> dict[Step, Scale]:
+def pooled_scales(steps: list[Step], runs: Sequence[Outputs], masks_in: Callable[[str], Masks]) -> dict[Step, Scale]:
     """`runs` holds what the steps read on each sample."""
-    return {step: scale_of(step, [_operands(step, outputs) for outputs in runs]) for step in steps}
+    return {
+        step: scale_of(step, [_operands(step, outputs) for outputs in runs], partial(masks_in, step.inputs[0]))
+        for step in steps
+    }
 
 
 @dataclass
@@ -140,11 +144,13 @@ class Excused:
     """The near ties that were excused at one step."""
 
     count: int = 0
-    other_items: ChangedChoices = field(default_factory=ChangedChoices)
+    total: int = 0
+    crowding: float = 0.0
 
     def add(self, accepted: Accepted) -> None:
         self.count += accepted.changed
-        self.other_items.add(accepted.total, accepted.gaps)
+        self.total += accepted.total
+        self.crowding = max(self.crowding, accepted.crowding)
 
 
 @dataclass(frozen=True)
@@ -157,7 +163,9 @@ class Matcher:
     run_forced: RunModel
     """The reference, after `take_choices_from_inputs`."""
     steps: list[Step]
-    tolerance: float
+    tolerances: Mapping[Step, float]
+    """For each step, the tightest among the outputs that its choice reaches."""
+    masks_in: Callable[[str], Masks]
 
     def play(
         self, scenario: Scenario, feed: Feed, scales: dict[Step, Scale] | None, excused: dict[Step, Excused]
@@ -192,8 +200,8 @@ class Matcher:
         outputs = self.run_forced(feed | forced)
         for step, theirs in zip(self.steps, choices, strict=True):
             operands, own = _operands(step, outputs), outputs[_own(step.outputs[-1])]
-            scale = scales[step] if scales else scale_of(step, [operands])
-            accepted = accept(step, operands, own, theirs, scale, self.tolerance)
+            scale = (scales or pooled_scales([step], [outputs], self.masks_in))[step]
+            accepted = accept(step, operands, own, theirs, scale, self.tolerances[step])
             excused[step].add(accepted)
             if not np.array_equal(accepted.choice, theirs):  # The later steps must see what the reference chose.
                 forced[_forced(step.outputs[-1])] = accepted.choice

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from onnx_fp16.interface import Interface
 from onnx_fp16.interface.decoding import logits_of
 from onnx_fp16.interface.roles import Role
 from onnx_fp16.interface.states import State, find_states
-from onnx_fp16.report import Stepwise
+from onnx_fp16.report import Dropped, Stepwise
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, floats, has_nan
 from onnx_fp16.samples.cost import cost_of
 from onnx_fp16.samples.on_disk import OnDisk
@@ -28,6 +29,7 @@ DECODED_TOKENS = 32
 _WINDOW_ENDS = (16, 128, 1024, 2048, 3072, 4096)
 _RECURRENCE_SECONDS = 12.0  # Nominal ones, for all steps together.
 _FEWEST_STEPS_FOR_A_GUESS = 128
+_MOST_FEEDS = 64  # That a recurrence goes through in its last steps. They are held in memory.
 _NUDGE = 1e-5
 _CHAOTIC = 100  # An fp32 model that amplifies a nudge this much has no trajectory that a candidate could follow.
 
@@ -41,6 +43,8 @@ class Rollout:
     expected: Outputs
     is_certain: bool
     """Whether it is certain that the model is used in this way."""
+    cut_short: str = ""
+    """Why it has fewer steps than were planned, if it has."""
 
     @property
     def name(self) -> str:
@@ -53,8 +57,8 @@ class Rollout:
 
 def find_rollouts(
     flow: Flow, half: HalfType, interface: Interface, run: RunModel, samples: Sequence[tuple[OnDisk, OnDisk]]
-) -> tuple[list[Rollout], list[str]]:
-    """The rollouts, and a note for each that could not be made. Each sample is a feed and its outputs."""
+) -> tuple[list[Rollout], list[Dropped]]:
+    """The rollouts, and each that could not be made. Each sample is a feed and its outputs."""
     if len(interface.inputs) < 2 and not any(spec.role is Role.STATE for spec in interface.inputs):
         return [], []
     shapes = [feed.shapes | outputs.shapes for feed, outputs in samples]
@@ -64,25 +68,33 @@ def find_rollouts(
     states = find_states(flow, interface, shapes, run, feed, outputs)
     certain = [state for state in states if state.is_certain]
 
-    def recurrence(chosen: list[State], is_certain: bool) -> Rollout | None:
-        steps = _RECURRENCE_SECONDS / cost_of(flow, half, smallest[0].shapes).seconds
-        if not is_certain and steps < _FEWEST_STEPS_FOR_A_GUESS:
-            return None
-        alike = (stored.load() for stored, _ in samples if stored.shapes == smallest[0].shapes)
-        return _recur(chosen, int(steps), run, feed, outputs, list(alike), is_certain)
+    affordable_steps = int(_RECURRENCE_SECONDS / cost_of(flow, half, smallest[0].shapes).seconds) if states else 0
+    rollouts: list[Rollout] = []
+    dropped: list[Dropped] = []
 
-    rollouts, notes = [], []
-    has_cache = any(state.grows for state in certain)
-    if certain:
-        found = _decode(interface, certain, run, feed, outputs) if has_cache else recurrence(certain, True)
+    def recurrence(chosen: list[State], is_certain: bool) -> Rollout | None:
+        alike = (stored.load() for stored, _ in samples if stored.shapes == smallest[0].shapes)
+        return _recur(chosen, affordable_steps, run, feed, outputs, list(islice(alike, _MOST_FEEDS)), is_certain)
+
+    def add(
+        found: Rollout | None, state: State, why_not: str = "the fp32 model gives no steady result that way"
+    ) -> None:
         if found:
             rollouts.append(found)
+            dropped.extend([Dropped(f"the steps after {found.name}", found.cut_short)] if found.cut_short else [])
         else:
-            pair = f"{certain[0].output!r} seems to come back as {certain[0].input!r}"
-            notes.append(f"{pair}, but the fp32 model gives no steady result that way, so single steps were checked.")
-    if len(states) > len(certain) and not has_cache and (found := recurrence(states, False)):
-        rollouts.append(found)
-    return rollouts, notes
+            dropped.append(Dropped(f"steps with {state.output!r} fed back to {state.input!r}", why_not))
+
+    has_cache = any(state.grows for state in certain)
+    if certain:
+        add(_decode(interface, certain, run, feed, outputs) if has_cache else recurrence(certain, True), certain[0])
+    if len(states) > len(certain) and not has_cache:
+        guess = next(state for state in states if not state.is_certain)
+        if affordable_steps < _FEWEST_STEPS_FOR_A_GUESS:
+            add(None, guess, "that pair is only a guess, and a step takes long")
+        else:
+            add(recurrence(states, False), guess)
+    return rollouts, dropped
 
 
 def _decode(interface: Interface, states: list[State], run: RunModel, feed: Feed, outputs: Outputs) -> Rollout | None:
@@ -98,7 +110,8 @@ def _decode(interface: Interface, states: list[State], run: RunModel, feed: Feed
     if len(steps) < 2 or not decoding.watched:
         return None
     tokens = [step[decoding.logits].argmax(-1)[:, None] for step in steps] if decoding.logits else []
-    return Rollout(replace(decoding, steps=len(steps), tokens=tokens), feed, decoding.joined(steps), True)
+    cut_short = "the fp32 model refuses them, or gives NaN" if len(steps) < DECODED_TOKENS else ""
+    return Rollout(replace(decoding, steps=len(steps), tokens=tokens), feed, decoding.joined(steps), True, cut_short)
 
 
 def _recur(
@@ -128,7 +141,8 @@ def _recur(
                 recurrence = replace(recurrence, window_ends=ends[:steady], other_feeds=())
                 expected = recurrence.play(run, start)
             if steady:
-                return Rollout(recurrence, start, expected, is_certain)
+                cut_short = "the fp32 model explodes or turns chaotic there" if steady < len(ends) else ""
+                return Rollout(recurrence, start, expected, is_certain, cut_short)
     return None
 
 

@@ -17,8 +17,8 @@ from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.simulation.taps import Taps, flat
 from onnx_fp16.storage.stats import MASK_MAGNITUDE
 from onnx_fp16.verification.compare.error import relative_error
-from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.sample import Sample
 
 _SPREAD = 512  # Elements compared of each value.
 

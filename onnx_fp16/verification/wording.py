@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 
-from onnx_fp16.report import Excuse, OutputError, ProbeResult
+import numpy as np
+
+from onnx_fp16.report import Dropped, Excuse, OutputError, ProbeResult, RowBin, RowError
+from onnx_fp16.report.text import rounded_up
 from onnx_fp16.verification import spans
 from onnx_fp16.verification.compare import excuses
 from onnx_fp16.verification.compare.error import Difference
 from onnx_fp16.verification.comparison import Comparison, Measurement
-from onnx_fp16.verification.evidence import Sample
+from onnx_fp16.verification.sample import Sample
 
-_LISTED_OUTPUTS = 3
+_LISTED_OUTPUTS, _LISTED_ROWS = 3, 10
+_BIN_EDGES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, math.inf)
 
 
 def beyond_tolerance(comparison: Comparison) -> list[str]:
     """A sentence for each output whose error is too high, and one that says which tolerance they would need."""
     failed, lines = _failed_outputs(comparison), []
     for name, worst in list(failed.items())[:_LISTED_OUTPUTS]:
-        place = worst.sample.name if worst.sample else "the samples taken together"
+        place = worst.sample.row_name(int(worst.by_row.argmax()) if len(worst.by_row) > 1 else None)
         lines.append(f"Output {name!r} fails on {place}: {worst.cause} (tolerance {worst.limit:.1e}).")
     if len(failed) > _LISTED_OUTPUTS:
         lines.append(f"{len(failed) - _LISTED_OUTPUTS} more outputs fail.")
@@ -42,8 +46,9 @@ def judged(comparison: Comparison) -> list[Difference]:
     return [found for name, found in comparison.differences.items() if name in comparison.evidence.limits]
 
 
-def outputs(comparison: Comparison) -> dict[str, OutputError]:
-    failed, evidence, entries = _failed_outputs(comparison), comparison.evidence, {}
+def outputs(comparison: Comparison, allows_misses: bool) -> dict[str, OutputError]:
+    evidence, entries = comparison.evidence, {}
+    failed = {} if allows_misses else _failed_outputs(comparison)
     for name, found in comparison.differences.items():
         reason, setting = None, evidence.tolerances[name]
         if name in failed:
@@ -66,7 +71,9 @@ def excused(comparison: Comparison) -> list[Excuse]:
     found = []
     for name, difference in comparison.differences.items():
         if name in comparison.evidence.limits:
-            found += [excuses.excuse(kind, name, n, difference.elements) for kind, n in difference.excused.items()]
+            for kind, count in difference.excused.items():
+                total = difference.choices if kind == excuses.NEAR_TIE else difference.elements
+                found.append(excuses.excuse(kind, name, count, total))
     return found + comparison.near_ties
 
 
@@ -85,6 +92,27 @@ def probes(comparison: Comparison) -> list[ProbeResult]:
     return results
 
 
+def dropped(comparison: Comparison) -> list[Dropped]:
+    reason = "the fp32 model itself changes much when it changes a little"
+    unsteady = [Dropped(probe.name, reason) for probe in comparison.evidence.probes if probe in comparison.unsteady]
+    return [*comparison.evidence.dropped, *unsteady]
+
+
+def rows(comparison: Comparison) -> tuple[list[RowBin], list[RowError]]:
+    """How the rows' scores are spread, and the worst rows."""
+    unseen = {sample: np.zeros(len(scores), bool) for sample, scores in comparison.row_scores.items()}
+    for stage in comparison.evidence.holdout.stages if unseen else ():
+        for sample, indices in stage.new_rows.items():
+            unseen[sample][indices] = True
+    counts, worst = np.zeros((len(_BIN_EDGES), 2), int), []
+    for sample, scores in comparison.row_scores.items():
+        np.add.at(counts, (np.searchsorted(_BIN_EDGES, scores), unseen[sample].astype(int)), 1)
+        for row in np.argsort(-scores, kind="stable")[:_LISTED_ROWS].tolist():
+            worst.append(RowError(sample.name, row, float(scores[row]), bool(unseen[sample][row])))
+    bins = [RowBin(edge, *pair) for edge, pair in zip(_BIN_EDGES, counts.tolist(), strict=True)]
+    return bins if worst else [], sorted(worst, key=lambda row: -row.score)[:_LISTED_ROWS]
+
+
 def checked_spans(comparison: Comparison) -> dict[str, str]:
     return spans.describe([(p.change, p not in comparison.missed) for p in _judged_probes(comparison) if p.change])
 
@@ -96,8 +124,7 @@ def _judged_probes(comparison: Comparison) -> list[Sample]:
 def _failed_outputs(comparison: Comparison) -> dict[str, Measurement]:
     """Each output whose error is too high, with its worst figure. The worst output comes first."""
     failed: dict[str, Measurement] = {}
-    # A gate's figure says little once the error itself is too high.
-    for each in sorted(comparison.exceeded(binding=True), key=lambda each: each.sample is None):
+    for each in comparison.exceeded(binding=True):
         failed.setdefault(each.output, each)
     return failed
 
@@ -105,5 +132,4 @@ def _failed_outputs(comparison: Comparison) -> dict[str, Measurement]:
 def _tolerance_advice(needed: float) -> str:
     if not math.isfinite(needed):
         return "No tolerance would pass."
-    second_digit = 10.0 ** (math.floor(math.log10(needed)) - 1)
-    return f"A tolerance of {math.ceil(needed / second_digit) * second_digit:.1e} would pass."
+    return f"A tolerance of {rounded_up(needed):.1e} would pass."

@@ -14,8 +14,8 @@ from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.precision.work import Extent, matrix_steps, multiply_adds, operands
 from onnx_fp16.simulation.taps import Taps, flat
-from onnx_fp16.verification.evidence import Sample
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.sample import Sample
 
 _SAMPLES = 4
 

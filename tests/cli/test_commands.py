@@ -46,7 +46,7 @@ def test_optimize_writes_a_model_a_summary_and_a_report(cli):
         "simulated",
     )
     assert (status, messages(errors)) == (0, "")
-    assert out.startswith("PASSED in simulated fp16 on the CPU, on 2 given samples")
+    assert out.startswith("PASSED in simulated fp16 on the CPU, on 8 rows of 2 given samples")
     assert "100 % of weights, 100 % of matrix work" in out
     report = strict_json("r.json")
     assert set(REPORT_KEYS.split()) <= report.keys()

@@ -5,7 +5,7 @@ import numpy as np
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
 from onnx_fp16.samples.on_disk import OnDisk
-from onnx_fp16.samples.probes import make_probes
+from onnx_fp16.samples.probes import Probe, make_probes
 from onnx_fp16.storage.scratch import scratch_space
 from onnx_fp16.targets import CUDA
 from tests.kit import matrix, normal, parse
@@ -17,7 +17,7 @@ def probes(model, *samples):
     with scratch_space() as scratch:
         stored = [OnDisk(feed, scratch) for feed in samples]
         made = make_probes(flow, CUDA.half, Interface(flow), runner(model), stored, ())
-        return {probe.change.level or probe.change.span: probe.feed for probe in made}
+        return {probe.change.level or probe.change.span: probe.feed for probe in made if isinstance(probe, Probe)}
 
 
 def test_tokens_reach_the_models_limit_an_empty_row_and_the_end_of_the_table():

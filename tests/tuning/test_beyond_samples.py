@@ -50,8 +50,9 @@ def test_a_probe_that_cannot_be_made_finite_fails_the_run(convert):
 
 def test_a_probe_on_which_fp32_itself_is_unstable_is_left_out(convert):
     text = "(float[N,48] x) => (float[N,48] y) { h = MatMul(x, w) p = Pow(h, eight) y = Sin(p) }"
-    _, report = convert(parse(text, w=matrix(), eight=8.0), {"x": FEED["x"] / 3}, repair=False, atol=1e-3)
+    _, report = convert(parse(text, w=matrix(), eight=8.0), {"x": FEED["x"] / 4}, repair=False, atol=1e-3)
     assert (report.warnings, report.spans) == ([], {"x": "level 0.001× to 1×"})
+    assert "4×" in report.dropped[0].name
 
 
 def test_the_users_function_sees_only_the_users_samples(convert):

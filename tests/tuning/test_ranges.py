@@ -45,9 +45,9 @@ def test_ranges_are_measured_in_subgraphs_over_all_iterations(convert, body):
 
 
 def test_some_subnormals_are_healthy_but_a_tensor_of_them_is_not(convert):
-    source = parse("(float[N] x) => (float[N] y) { s = Mul(x, x) y = Mul(s, gain) }", gain=1e4)
-    assert kept(convert(source, {"x": np.float32([1e-4, 1e-3, 0.5])}, repair=False)[1]) == []
-    assert [op for op, _ in kept(convert(source, {"x": np.float32([1e-4, 3e-4])}, repair=False)[1])] == ["Mul", "Mul"]
+    source = parse("(float[1,N] x) => (float[1,N] y) { s = Mul(x, x) y = Mul(s, gain) }", gain=1e4)
+    assert kept(convert(source, {"x": np.float32([[1e-4, 1e-3, 0.5]])}, repair=False)[1]) == []
+    assert [op for op, _ in kept(convert(source, {"x": np.float32([[1e-4, 3e-4]])}, repair=False)[1])] == ["Mul", "Mul"]
 
 
 def test_a_zero_must_not_reach_a_logarithm(convert):

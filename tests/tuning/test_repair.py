@@ -76,7 +76,6 @@ def test_a_narrow_pass_whose_error_lies_in_its_layers_costs_one_run(convert):
     model, narrow = convert(source, FEEDS, tolerance=report.error / 0.6, probes=False)
     assert (model, narrow.repair_runs) == (unrepaired, 1)
     assert "Verify it on more samples before you ship it: it uses 60 % of its tolerance" in summary(narrow)
-    assert "Next: Ship it." in summary(report)
 
 
 def test_without_repair_it_fails_and_writes_nothing(tmp_path):
@@ -168,7 +167,7 @@ def test_a_model_that_amplifies_errors_on_some_samples_is_warned_of(convert, gai
     text = f"(float[N,48] h0, float gain) => (float[N,48] y) {{ {' '.join(lines)} g = Mul(h12, gain) y = Sin(g) }}"
     source = parse(text, **{f"w{n}": matrix(seed=n) * 1.5 for n in range(12)})
     feeds = [{"h0": normal(16, 48, seed=seed), "gain": np.array(gain, np.float32)} for seed, gain in enumerate(gains)]
-    _, report = convert(source, feeds, probes=False)
+    _, report = convert(source, feeds, probes=False, holdout=0)
     assert report.repair_runs
     assert any("amplifies a rounding error" in warning for warning in report.warnings) == is_warned
 
@@ -197,6 +196,6 @@ def test_a_gate_that_one_sample_fails_is_repaired(convert):
         a = MatMul(x, w) t = Tanh(a) b = MatMul(t, v) s = Mul(b, scales) [up] u = Add(s, far) [down] y = Sub(u, far) }"""
     source = parse(text, w=matrix(), v=matrix(seed=1), scales=scales, far=offsets)
     feeds = [{"x": normal(16, 48, seed=seed)} for seed in range(6)]
-    with pytest.raises(VerificationError, match="the samples taken together: channel 0"):
+    with pytest.raises(VerificationError, match=r"row \d+ of sample \d: .* in channel 0"):
         convert(source, feeds, repair=False)
     assert {"down", "up"} <= set(repaired(convert(source, feeds, probes=False)[1]))

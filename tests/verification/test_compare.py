@@ -5,21 +5,16 @@ import math
 import numpy as np
 import pytest
 
-from onnx_fp16.verification.compare.error import difference
-from onnx_fp16.verification.compare.gates import Gates
+from onnx_fp16.verification.compare.error import Terms, difference
 from onnx_fp16.verification.compare.profile import profile_of
 from tests.kit import normal
 
-TOLERANCE, ATOL = 1e-2, 1e-5
+TOLERANCE, PLAIN = 1e-2, Terms(1e-5)
 
 
 def needed(reference, candidate):
     """The least tolerance that passes both the error and the gates."""
-    if not isinstance(reference, np.ndarray) or reference.dtype.kind != "f":
-        return difference(reference, candidate, ATOL).needed
-    profile = profile_of(lambda: [(reference, None)])
-    gates = Gates(profile, ATOL)
-    return max(difference(reference, candidate, ATOL, profile=profile, gates=gates).needed, gates.worst().needed)
+    return difference(reference, candidate, Terms(1e-5, tolerance=TOLERANCE)).needed
 
 
 def rounded(values):
@@ -39,18 +34,18 @@ def detections(classes):
 
 
 def test_the_error_is_the_relative_l2_norm():
-    found = difference(np.float32([3, 4]), np.float32([3, 4.5]), ATOL)
+    found = difference(np.float32([3, 4]), np.float32([3, 4.5]), PLAIN)
     assert (found.relative_l2, found.max_abs) == (pytest.approx(0.1), 0.5)
     assert found.cosine == pytest.approx(27 / (5 * math.hypot(3, 4.5)))
 
 
 def test_a_reference_near_zero_is_measured_against_the_floor_and_shows_nothing():
-    found = difference(np.full(4, 1e-9, np.float32), np.zeros(4, np.float32), ATOL)
+    found = difference(np.full(4, 1e-9, np.float32), np.zeros(4, np.float32), PLAIN)
     assert (found.relative_l2, found.shown) == (pytest.approx(1e-4), False)
 
 
 def test_huge_values_do_not_overflow_the_norm():
-    assert difference(np.float32([3e30]), np.float32([3.3e30]), ATOL).relative_l2 == pytest.approx(0.1)
+    assert difference(np.float32([3e30]), np.float32([3.3e30]), PLAIN).relative_l2 == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +54,6 @@ def test_huge_values_do_not_overflow_the_norm():
         ([1, 2], [1, np.nan]),
         ([1, 2], [1, np.inf]),
         ([1, -1e9], [1, -np.inf]),
-        ([1, -1e9], [1, -3]),
         ([1, -np.inf], [1, -6e4]),
         ([1, -np.inf], [1, np.nan]),
         ([1, np.inf], [1, -np.inf]),
@@ -70,9 +64,12 @@ def test_no_tolerance_passes_a_value_or_shape_of_another_kind(reference, candida
     assert needed(np.float32(reference), np.float32(candidate)) == math.inf
 
 
-def test_masks_and_infinities_stay_out_of_the_norm():
+def test_infinities_and_the_masks_that_the_graph_shows_stay_out_of_the_norm():
     reference, candidate = np.float32([2, -3e38, -np.inf]), np.float32([1, -3e4, -np.inf])
-    assert difference(reference, candidate, ATOL).relative_l2 == 0.5
+    terms = Terms(1e-5, profile_of(lambda: [(reference[None], None)], lambda: [3e38]))
+    assert difference(reference, candidate, terms).relative_l2 == 0.5
+    assert difference(reference, np.float32([2, -3, -np.inf]), terms).needed == math.inf
+    assert difference(reference, candidate, PLAIN).relative_l2 == pytest.approx(1)
 
 
 @pytest.mark.parametrize("dtype", [np.int64, bool, object])
@@ -118,17 +115,17 @@ def zero_one_score(values):
 def test_damage_that_the_norm_hides_is_caught(reference, damage):
     candidate = reference.copy()
     damage(candidate)
-    assert difference(reference, candidate, ATOL).relative_l2 < TOLERANCE < needed(reference, candidate)
+    assert difference(reference, candidate, PLAIN).relative_l2 < TOLERANCE < needed(reference, candidate)
     assert needed(reference, rounded(reference)) < TOLERANCE
 
 
 @pytest.mark.parametrize(("rows", "passes"), [(3, True), (12, False)])
-def test_a_near_tie_may_change_the_top_choice_but_not_in_every_row(rows, passes):
+def test_a_near_tie_may_change_the_top_choice_but_not_at_every_position(rows, passes):
     reference = logits()
-    reference[..., 18] = reference[..., 17] - 0.03
+    reference[..., 18] = reference[..., 17] - 0.1
     candidate = reference.copy()
-    candidate[:, :rows, 18] += 0.06
-    assert (needed(reference, candidate) < TOLERANCE) == passes
+    candidate[:, :rows, 18] += 0.2
+    assert (needed(reference[0], candidate[0]) < TOLERANCE) == passes
 
 
 @pytest.mark.parametrize("shape", [(1, 2048, 7, 7), (8, 768), (2, 40, 384), (1, 1, 20_000), (64, 2)])

@@ -15,7 +15,7 @@ from onnx_fp16.interface import Interface
 from onnx_fp16.interface.padding import Padding
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
 from onnx_fp16.targets import HalfType
-from onnx_fp16.verification.compare.error import difference
+from onnx_fp16.verification.compare.error import Terms, difference
 
 MULTIPLE = 8
 # Longer rows are summed in another order, which shows in the last bits.
@@ -141,11 +141,11 @@ class Padder:
         cuts = growth(expected, outputs)
         counted = None
         for name, value in cut(outputs, cuts).items():
-            found = difference(expected[name], value, _FLOOR)
+            found = difference(expected[name], value, Terms(_FLOOR))
             if found.relative_l2 > self._tolerance:  # It may differ only where the feed had padding already.
                 if counted is None:
                     counted = Padding(self.interface.inputs, run, [(padded.copy, outputs.copy)]).counted(feed, expected)
-                found = difference(expected[name], value, _FLOOR, counted=counted.get(name))
+                found = difference(expected[name], value, Terms(_FLOOR, counted=counted.get(name)))
             if found.relative_l2 > self._tolerance:
                 raise _Harmful(f"the output {name!r} ({found.cause})")
         return cuts

@@ -48,6 +48,7 @@ def _environment() -> Environment:
         share=text.share_text,
         figure=text.figure_text,
         headline=text.headline,
+        later_traffic=text.later_traffic,
         stepwise=text.stepwise_text,
         grouped="{:,}".format,
         tally=lambda items: Counter(items).most_common(),

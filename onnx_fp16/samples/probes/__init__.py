@@ -6,12 +6,14 @@ model takes one of its feeds. Probes are sized by their cost, so that together t
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
-from onnx_fp16.runtime.feeds import RunModel, has_nan
+from onnx_fp16.report import Dropped
+from onnx_fp16.runtime.feeds import Feed, RunModel, has_nan
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import signals, tokens
 from onnx_fp16.samples.probes.change import Change, Probe, Proposal
@@ -25,7 +27,7 @@ _ALWAYS_MADE = 2  # However costly the model is.
 
 def make_probes(
     flow: Flow, half: HalfType, interface: Interface, run: RunModel, samples: Sequence[OnDisk], states: Collection[str]
-) -> Iterator[Probe]:
+) -> Iterator[Probe | Dropped]:
     """`samples` holds the feeds. The inputs named in `states` are left as they are."""
     sources = Sources(flow, half, interface, samples, states)
     made = 0
@@ -33,19 +35,27 @@ def make_probes(
     for propose in (tokens.long_and_padded, signals.levels, tokens.positions, tokens.other_ids, signals.sizes):
         for proposal in propose(sources):
             if made >= _ALWAYS_MADE and proposal.seconds > sources.budget:
+                yield from _dropped(islice(proposal.choices, 1), "it would take longer than the samples do")
                 continue
-            if probe := _first_accepted(proposal, run):
-                sources.budget -= proposal.seconds
-                made += 1
-                yield probe
+            for found in _until_accepted(proposal, run):
+                if isinstance(found, Probe):
+                    sources.budget -= proposal.seconds
+                    made += 1
+                yield found
 
 
-def _first_accepted(proposal: Proposal, run: RunModel) -> Probe | None:
+def _until_accepted(proposal: Proposal, run: RunModel) -> Iterator[Probe | Dropped]:
     for change, feed in proposal.choices:
         try:
             outputs = run(feed)
         except RunError:
+            yield from _dropped([(change, feed)], "the fp32 model refuses it")
             continue
         if change.rows is not None or not has_nan(outputs):  # A row that is all padding may well give NaN.
-            return Probe(change, feed, outputs, proposal.seconds)
-    return None
+            yield Probe(change, feed, outputs, proposal.seconds)
+            return
+        yield from _dropped([(change, feed)], "the fp32 model gives NaN for it")
+
+
+def _dropped(choices: Iterable[tuple[Change, Feed]], reason: str) -> Iterator[Dropped]:
+    return (Dropped(f"the probe {change.name}", reason) for change, _ in choices)

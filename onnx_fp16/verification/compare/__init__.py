@@ -1,5 +1,5 @@
-"""Holds an output against its reference. docs/verification.md states the rules.
+"""Holds an output against its reference, row by row. docs/verification.md states the rules.
 
-`error.py` measures one sample, and `gates.py` looks over all samples for damage that one norm hides. Both take their
-scales from `profile.py`, which describes the reference alone, so that a candidate cannot influence its own excuses.
+`error.py` measures each row, and `gates.py` looks within each for damage that its norm hides. Both take their scales
+from `profile.py`, which describes the reference alone, so that a candidate cannot influence its own excuses.
 """

@@ -1,13 +1,14 @@
-"""Tells a tensor's real values from its fills: the constants, such as -1e4, that a mask puts in their place.
+"""Tells a tensor's ordinary values from those that look like fills, such as the -1e4 that a mask leaves among logits.
 
-A fill is no result, but it is large, so it would swamp any norm or spread that it is part of. Fills are found from
-the fp32 values alone. Those of all samples go into one histogram, so batching changes nothing. Three shapes count:
+Such values are large, so they would swamp any norm or spread that they are part of. They may come from a constant or
+from an input, so they are found from the fp32 values, in one histogram for all samples. Three shapes count:
 
 - Up to three narrow spikes far beyond all other values. An added mask gives these, such as -1e4 plus a logit.
 - One spike at either end of the rest, with a wide gap beside it. A Where gives this, with any constant.
 - Narrow copies of the real values, far apart. An added mask gives these where the scores share a large offset.
 
-Calling a value a fill excuses nothing. Fills are judged too, apart from the real values.
+A histogram proves nothing, so it can only make the check stricter: the output is judged whole, and then once more
+without its fills. What may be excused as a mask is for the graph to show, in `precision/masks.py`.
 """
 
 from __future__ import annotations

@@ -1,160 +1,229 @@
-"""The gates: checks for damage that one norm over the whole output hides.
+"""Looks within each row for damage that the row's norm hides.
 
-A gate only adds up figures for each row or channel, and decides when it has seen all samples. So the same rows
-get the same verdict in any batching. Each gate gives the least tolerance that it would pass, which is its own
-figure divided by how much looser than the tolerance it is.
+Each gate gives, for each row, the least tolerance that it passes at. No gate looks at another row of the candidate, so
+neither the batching nor any number of good rows can change what it finds.
 """
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_fp16.verification.compare.near_ties import WIDEST_GAP, ChangedChoices, heights
-from onnx_fp16.verification.compare.profile import Profile, Rows, as_rows, item_sizes
+from onnx_fp16.verification.compare.near_ties import WIDEST_GAP, crowding, heights
+from onnx_fp16.verification.compare.profile import (
+    Channels,
+    Lines,
+    Scales,
+    as_lines,
+    by_channel,
+    channel_squares,
+    counts_by_row,
+    squares,
+)
 
-# How many tolerances each gate allows.
-_CENTRED, _MANY_CHANNELS, _ONE_CHANNEL, _TOP_DROP = 10, 20, 40, 50
+# How many tolerances each gate allows. Rounding leaves a smaller thing less right than the whole row.
+_PART, _CENTRED, _ONE_ELEMENT, _TOP_DROP, _BETWEEN_ROWS = 5, 10, 25, 50, 50
 
-_LEAST_PROBABILITY = 1e-7
-_HIGHEST_RANK_OF_SCORES = 3
-"""Beyond it, the last axis is as a rule a row of pixels, whose neighbours are all near ties."""
-_FAR_ABOVE_NOISE = 20
-"""How many times the noise of the other channels an error must be for its channel to be judged alone."""
+_SMALLEST_CHANNEL = 10  # In units of atol.
+_HIGHEST_RANK_OF_SCORES = 2
+"""Of one row. Beyond it, the last axis is as a rule a line of pixels, whose neighbours are all near ties."""
 
 
 class Finding(NamedTuple):
-    needed: float = 0.0
-    """The least tolerance that passes."""
-    cause: str = ""
+    needed: np.ndarray
+    """For each row, the least tolerance that passes."""
+    cause: Callable[[int], str]
+    """Says what is wrong with a row."""
 
 
-@dataclass
-class _ChannelSums:
-    """For each channel of one axis."""
+@dataclass(frozen=True)
+class Compared:
+    """One output of one sample, with its rows first. Both tensors are zero where they are not `judged`."""
 
-    counts: np.ndarray
-    squares: np.ndarray
-    squared_errors: np.ndarray
+    expected: np.ndarray
+    actual: np.ndarray
+    judged: np.ndarray | None
+    """None if all of it is."""
+    scales: Scales
+    atol: float
+
+    @cached_property
+    def error(self) -> np.ndarray:
+        return np.asarray(self.actual - self.expected)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.maximum(counts_by_row(self.expected, self.judged), 1)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The root mean square of each row."""
+        return np.sqrt(squares(self.expected) / self.counts)
+
+    @cached_property
+    def distances(self) -> np.ndarray:
+        """The same of its error."""
+        return np.sqrt(squares(self.error) / self.counts)
+
+    @cached_property
+    def floored_sizes(self) -> np.ndarray:
+        """A row of few numbers may be near zero by chance, and is then held to a share of the typical row."""
+        return np.maximum(self.sizes, np.maximum(self.scales.row / (2 * self.counts), self.atol))
+
+    @cached_property
+    def lines(self) -> Lines:
+        return Lines.of(self.expected, self.judged)
+
+    @property
+    def may_hold_scores(self) -> bool:
+        return np.squeeze(self.expected[0]).ndim <= _HIGHEST_RANK_OF_SCORES
+
+    def sum_by_row(self, by_line: np.ndarray) -> np.ndarray:
+        return by_line.reshape(len(self.expected), -1).sum(-1)
 
 
-class Gates:
-    """Those of one output."""
+class TopChoices(NamedTuple):
+    """The lines whose highest value is at another place in the candidate."""
 
-    def __init__(self, profile: Profile, atol: float) -> None:
-        self._profile, self._atol = profile, atol
-        self._varying_rows, self._squared_centred_errors = 0, 0.0
-        self.top_choices = ChangedChoices()
-        self._holds_scores = True
-        self._largest_drop = 0.0
-        self._channels: dict[tuple[int, int], _ChannelSums] = {}
-        """By the axis and its length."""
+    rows: np.ndarray
+    gaps: np.ndarray
+    """Between the two scores in fp32, as a share of their height."""
+    drops: np.ndarray
+    """How far the best score fell against its rival, in the same unit."""
+    lines_by_row: np.ndarray
+    """How many lines have a top choice at all."""
 
-    def add(self, expected: np.ndarray, actual: np.ndarray, error: np.ndarray, real: np.ndarray | None) -> None:
-        """The three arrays are zero where the reference is not `real`. None means that all of it is."""
-        if not expected.size or not expected.ndim:
-            return
-        if expected.shape[-1] > 1:
-            rows, real_in_rows = as_rows(expected, real)
-            sums = Rows.of(rows, real_in_rows)
-            self._add_centred_errors(sums, Rows.of(error.reshape(rows.shape), real_in_rows))
-            self._add_top_choices(rows, actual.reshape(rows.shape), real_in_rows, sums.vary)
-            self._holds_scores &= expected.ndim <= _HIGHEST_RANK_OF_SCORES
-        if expected.ndim > 1:
-            self._add_channels(expected, error, real)
 
-    def worst(self) -> Finding:
-        findings = [Finding(), self._centred_finding(), *self._top_choice_findings()]
-        findings += [self._channel_finding(axis, sums) for (axis, _), sums in self._channels.items()]
-        return max(findings)
+def ratio(errors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.where(errors > 0, errors / sizes, 0.0)
 
-    # A language model's logits share an offset of -68 that a Softmax ignores, so take each row's mean off.
 
-    def _add_centred_errors(self, expected: Rows, errors: Rows) -> None:
-        scales = np.maximum(expected.spreads, max(self._profile.typical_spread, self._atol))
-        vary = expected.vary
-        self._varying_rows += int(vary.sum())
-        self._squared_centred_errors += float(np.sum((errors.spreads[vary] / scales[vary]) ** 2))
+def gates(compared: Compared, choices: TopChoices) -> Iterator[Finding]:
+    if compared.scales.row_distance:
+        yield _between_rows(compared)
+    yield _centred(compared)
+    yield from _top_choice(compared, choices)
+    for axis, channels in compared.scales.channels.items():
+        if compared.expected.ndim > -axis and compared.expected.shape[axis] == len(channels.sizes):
+            yield from _parts(compared, axis, channels)
+            yield _single_elements(compared, axis, channels)
+    if not compared.scales.channels:
+        yield _single_elements(compared, None, None)
 
-    def _centred_finding(self) -> Finding:
-        figure = math.sqrt(self._squared_centred_errors / max(self._varying_rows, 1))
-        return Finding(figure / _CENTRED, f"its error is {figure:.2e} once each row's mean is taken off")
 
-    # Erasing the top token of every row costs almost nothing in a norm over 50,000 logits.
+def _between_rows(compared: Compared) -> Finding:
+    """Predictions of 5000 ± 1 are all wrong if they are off by 2."""
+    scales = compared.scales
+    figures = compared.distances / (scales.row_distance * _loudness(compared))
+    return Finding(
+        figures / _BETWEEN_ROWS, lambda row: f"its error is {figures[row]:.2g} times the difference between two rows"
+    )
 
-    def _add_top_choices(self, rows: np.ndarray, theirs: np.ndarray, real: np.ndarray | None, vary: np.ndarray) -> None:
-        if real is None:
-            best, chosen = rows.argmax(-1), theirs.argmax(-1)
-        else:
-            best, chosen = (np.where(real, values, -np.inf).argmax(-1) for values in (rows, theirs))
-        changed = np.flatnonzero((best != chosen) & vary)
-        rows, theirs = rows[changed].astype(np.float64), theirs[changed].astype(np.float64)
-        real = np.ones(rows.shape, bool) if real is None else real[changed]
 
-        # Probabilities are judged on their logarithms, so that a Softmax at the end does not change what a tie is.
-        is_probability = (rows.min(-1, initial=0) >= 0) & (np.abs(rows.sum(-1) - 1) < 1e-3)
-        for values in (rows, theirs):
-            values[is_probability] = np.log(np.maximum(values[is_probability], _LEAST_PROBABILITY))
-        # Not every output holds scores. A nearly dead row of a feature map has no top choice that matters.
-        least_height = np.where(is_probability, 1.0, max(self._profile.typical_spread, self._atol))
+def _centred(compared: Compared) -> Finding:
+    """A language model's logits share an offset of -68 that a Softmax ignores, so take each line's mean off."""
+    lines, errors = compared.lines, Lines.of(compared.error, compared.judged)
+    scales = np.maximum(lines.spreads, max(compared.scales.line_spread, compared.atol))
+    squared = np.where(lines.vary, ratio(errors.spreads, scales) ** 2, 0)
+    figures = np.sqrt(compared.sum_by_row(squared) / np.maximum(compared.sum_by_row(lines.vary), 1))
+    return Finding(
+        figures / _CENTRED, lambda row: f"its error is {figures[row]:.2e} once the mean of the last axis is taken off"
+    )
 
-        at, best, chosen = np.arange(len(changed)), best[changed], chosen[changed]
-        height = np.maximum(heights(rows, real, rows[at, best, None])[:, 0], least_height)
-        gap = rows[at, best] - rows[at, chosen]
-        self.top_choices.add(int(vary.sum()), gap / height)
-        drop = gap + theirs[at, chosen] - theirs[at, best]
-        self._largest_drop = max(self._largest_drop, float((drop / height).max(initial=0)))
 
-    def _top_choice_findings(self) -> list[Finding]:
-        gaps, total = self.top_choices.gaps, self.top_choices.total
-        if not len(gaps):
-            return []
-        # As with labels, a share of the rows up to the tolerance may differ for any reason.
-        shares = np.arange(1, len(gaps) + 1) / total
-        disagreement = float(np.minimum(gaps / WIDEST_GAP, shares).max())
-        changes = f"its top-1 choice changes in {len(gaps):,} of {total:,} rows"
+def top_choices(compared: Compared) -> TopChoices:
+    ours, theirs, vary = as_lines(compared.expected), as_lines(compared.actual), compared.lines.vary
+    judged = None if compared.judged is None else as_lines(compared.judged)
+    best, chosen = ((each if judged is None else np.where(judged, each, -np.inf)).argmax(-1) for each in (ours, theirs))
+    changed = np.flatnonzero((best != chosen) & vary)
+    ours, theirs = ours[changed].astype(np.float64), theirs[changed].astype(np.float64)
+    real = np.ones(ours.shape, bool) if judged is None else judged[changed]
+
+    at, best, chosen = np.arange(len(changed)), best[changed], chosen[changed]
+    spread = compared.scales.line_spread
+    height = heights(ours, real, ours[at, best, None], ours[at, chosen, None], spread)[:, 0]
+    # A nearly dead line of a feature map has no top choice that matters.
+    height = np.maximum(height, max(0.0 if compared.may_hold_scores else spread, compared.atol))
+    gap = ours[at, best] - ours[at, chosen]
+    drop = gap + theirs[at, chosen] - theirs[at, best]
+    rows = changed // (len(vary) // len(compared.expected))
+    return TopChoices(rows, gap / height, drop / height, compared.sum_by_row(vary))
+
+
+def _top_choice(compared: Compared, choices: TopChoices) -> Iterator[Finding]:
+    """Erasing the top token everywhere costs almost nothing in a norm over 50,000 logits."""
+    wrong, crowded = np.zeros((2, len(compared.expected)))
+    for row in np.unique(choices.rows):
+        own, total = choices.rows == row, choices.lines_by_row[row]
+        gaps = np.sort(choices.gaps[own])[::-1]
+        # As with labels, a share of a row's lines up to the tolerance may differ for any reason.
+        disagreement = np.minimum(gaps / WIDEST_GAP, np.arange(1, len(gaps) + 1) / total).max()
         # A near tie excuses a change, unless the best has dropped far below its rival.
-        findings = [Finding(max(disagreement, self._largest_drop / _TOP_DROP), f"{changes}, not only in near ties")]
-        if self._holds_scores:
-            findings.append(Finding(self.top_choices.tolerance_for_their_number(), f"{changes}, too many to excuse"))
-        return findings
+        wrong[row] = max(disagreement, choices.drops[own].max() / _TOP_DROP)
+        crowded[row] = crowding(gaps, total) if compared.may_hold_scores else 0.0
 
-    # A detector's scores can be lost beside its pixel coordinates.
+    def changes(row: int) -> str:
+        count, total = int((choices.rows == row).sum()), choices.lines_by_row[row]
+        return "its top-1 choice changes" + (f" at {count:,} of {total:,} positions" if total > 1 else "")
 
-    def _add_channels(self, expected: np.ndarray, error: np.ndarray, real: np.ndarray | None) -> None:
-        # An item that is larger than is typical is scaled down, so that it cannot hide the others.
-        typical = self._profile.typical_size or 1.0
-        weights = (typical / np.maximum(item_sizes(expected, real), typical)) ** 2
-        for axis in {1, expected.ndim - 1}:
-            length = expected.shape[axis]
-            if length < 2:
-                continue
-            shape = (len(expected), math.prod(expected.shape[1:axis]), length, -1)
-            sums = self._channels.setdefault((axis, length), _ChannelSums(*np.zeros((3, length))))
-            sums.counts += expected.size // length if real is None else real.reshape(shape).sum((0, 1, 3))
-            for total, values in ((sums.squares, expected), (sums.squared_errors, error)):
-                view = values.reshape(shape)
-                total += weights @ np.einsum("iacb,iacb->ic", view, view, dtype=np.float64)
+    yield Finding(wrong, lambda row: f"{changes(row)}, by more than a near tie")
+    yield Finding(crowded, lambda row: f"{changes(row)}, too many to excuse")
 
-    def _channel_finding(self, axis: int, sums: _ChannelSums) -> Finding:
-        # With fewer values than this, a channel is too often near zero by chance.
-        (channels,) = np.nonzero(sums.counts >= (4 if len(sums.counts) <= 16 else 8))
-        if len(channels) < 2:
-            return Finding()
-        sizes = np.sqrt(sums.squares[channels] / sums.counts[channels])
-        errors = np.sqrt(sums.squared_errors[channels] / sums.counts[channels])
-        floor = max(10 * self._atol, 1e-30)
-        relative = np.where(errors > floor, errors / np.maximum(sizes, floor), 0)
 
-        # Among many channels one is still near zero by chance, and ordinary noise swamps it. Damage differs from
-        # that by being far above the noise, or by hitting a tenth of the channels.
-        noise = np.quantile(errors[errors > 0], 0.25) if (errors > 0).sum() > len(channels) // 2 else 0.0
-        reached_by_a_tenth = np.sort(relative)[-math.ceil(len(channels) / 10)]
-        alone = np.where(errors > _FAR_ABOVE_NOISE * noise, relative / _ONE_CHANNEL, 0)
-        needed = np.where(relative <= reached_by_a_tenth, relative / _MANY_CHANNELS, alone)
-        worst = int(needed.argmax())
-        cause = f"channel {channels[worst]} of its axis {axis} has an error of {relative[worst]:.2e}"
-        return Finding(float(needed[worst]), cause)
+def _parts(compared: Compared, axis: int, channels: Channels) -> Iterator[Finding]:
+    """A detector's scores can be lost beside its pixel coordinates."""
+    if not channels.parts:
+        return
+    sizes, errors = (channel_squares(values, axis) for values in (compared.expected, compared.error))
+    if compared.judged is None:
+        counts = np.full(sizes.shape, compared.expected[0].size // len(channels.sizes))
+    else:
+        counts = by_channel(compared.judged, axis).sum((1, 3))
+    sizes = np.maximum(sizes, counts * _channel_sizes(compared, channels) ** 2)
+    for part in channels.parts:
+        figures = np.sqrt(ratio(errors[:, part].sum(-1), sizes[:, part].sum(-1)))
+        named = f"channel {part[0]}" if len(part) == 1 else f"the {len(part):,} channels like channel {part[-1]}"
+        yield Finding(figures / _PART, _part_cause(f"{named} of its axis {axis}", figures))
+
+
+def _part_cause(named: str, figures: np.ndarray) -> Callable[[int], str]:
+    return lambda row: f"its error is {figures[row]:.2e} in {named}"
+
+
+def _single_elements(compared: Compared, axis: int | None, channels: Channels | None) -> Finding:
+    """Three lost objects are few among 2,100 anchors. An element is held to its own size, or to its channel's."""
+    if axis is None or channels is None:
+        expected, error = (values.reshape(len(values), 1, 1, -1) for values in (compared.expected, compared.error))
+        floors = compared.floored_sizes[:, None]
+    else:
+        expected, error = by_channel(compared.expected, axis), by_channel(compared.error, axis)
+        floors = _channel_sizes(compared, channels)
+    relative = np.abs(expected)
+    np.maximum(
+        relative, np.maximum(floors, np.finfo(np.float32).tiny)[:, None, :, None], out=relative, casting="unsafe"
+    )
+    with np.errstate(over="ignore"):
+        relative = np.abs(np.divide(error, relative, out=relative), out=relative).reshape(len(expected), -1)
+    places = relative.argmax(-1)
+    figures = relative[np.arange(len(places)), places].astype(np.float64)
+
+    def cause(row: int) -> str:
+        ours, theirs = (values[row].reshape(-1)[places[row]] for values in (compared.expected, compared.actual))
+        return f"one of its values is {theirs:.4g}, where fp32 gives {ours:.4g}"
+
+    return Finding(figures / _ONE_ELEMENT, cause)
+
+
+def _channel_sizes(compared: Compared, channels: Channels) -> np.ndarray:
+    """By row and channel."""
+    return np.maximum(_loudness(compared)[:, None] * channels.sizes, _SMALLEST_CHANNEL * compared.atol)
+
+
+def _loudness(compared: Compared) -> np.ndarray:
+    """How many times larger than the typical row each row is. Its rounding errors are larger by as much."""
+    return np.maximum(compared.sizes / compared.scales.row, 1)

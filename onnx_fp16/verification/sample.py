@@ -1,0 +1,52 @@
+"""A feed with what the fp32 model gives for it, and all that is needed to judge a candidate on it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from onnx_fp16.interface.padding import Counted
+from onnx_fp16.interface.rows import Rows
+from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.samples.probes import Change
+from onnx_fp16.samples.scenario import ONCE, Scenario
+from onnx_fp16.verification.compare.profile import Profile
+
+
+class Demand(Enum):
+    """What a candidate must do on a sample to pass."""
+
+    CLOSE = auto()
+    FINITE = auto()
+    """A larger error than the tolerance only causes a warning."""
+    NOTHING = auto()
+    """Even a NaN only causes a warning."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    name: str
+    feed: OnDisk
+    expected: OnDisk
+    profiles: Mapping[str, Profile]
+    """By output. The samples proper share theirs."""
+    rows: Rows = field(default_factory=Rows)
+    counted: Counted = field(default_factory=dict)
+    scenario: Scenario = ONCE
+    demand: Demand = Demand.CLOSE
+    is_derived: bool = False
+    """Whether it is a rollout or a probe, which is judged alone, and not one of the samples that the verdict names."""
+    change: Change | None = None
+    """Set for a probe."""
+    seconds: float = 0.0
+    """What a run on a probe nominally takes."""
+
+    @property
+    def elements(self) -> int:
+        """Of its inputs and outputs. The more there are, the longer a run takes."""
+        return self.feed.elements + self.expected.elements
+
+    def row_name(self, row: int | None) -> str:
+        """Rows count from 0, as an index into the sample's arrays does."""
+        return self.name if row is None or self.rows.count == 1 else f"row {row} of {self.name}"
