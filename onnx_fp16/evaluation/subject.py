@@ -106,9 +106,7 @@ def open_subject(model: Any, workspace: Workspace) -> Subject:
     if folder.components:
         raise InputError(f"{folder.name} is a diffusers pipeline. `optimize` and `verify` compare its pictures.")
     if folder.has_checkpoint:
-        exported = workspace.scratch.folder / f"export-{len(list(workspace.scratch.folder.glob('export-*')))}"
-        exported.mkdir()
-        jobs = work_list(folder, workspace.config, None, exported)
+        jobs = work_list(folder, workspace.config, None, workspace.scratch)
         parts = [Subject(folder.name, load(job.path, workspace.scratch), job.config, half, folder) for job in jobs]
     else:
         parts = []

@@ -6,22 +6,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnx_fp16.libraries import EXPORTING, require
+from onnx_fp16.samples.lazy_feeds import LazyFeeds
+from onnx_fp16.storage.scratch import Scratch
 
 if TYPE_CHECKING:
-    import numpy as np
     import torch
 
 __all__ = ["export_module"]
 
 
 def export_module(
-    module: torch.nn.Module, samples: Any, folder: Path, *, verify: bool = True, opset: int | None = None
-) -> tuple[Path, list[dict[str, np.ndarray]]]:
-    """Write `module` as an fp32 file in `folder`, and give its path and `samples` as its feeds.
+    module: torch.nn.Module, samples: Any, scratch: Scratch, *, verify: bool = True, opset: int | None = None
+) -> tuple[Path, LazyFeeds]:
+    """Write `module` as an fp32 file in `scratch`, and give its path and `samples` as its feeds.
 
     With `verify`, an export that differs from torch raises VerificationError.
     """
     require("Exporting a torch module", *EXPORTING)
     from onnx_fp16.export import torch_module
 
-    return torch_module.export(module, samples, folder / "model.onnx", verify=verify, opset=opset)
+    return torch_module.export(module, samples, scratch, verify=verify, opset=opset)

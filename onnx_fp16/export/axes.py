@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.lazy_feeds import Feeds
 
 Axes = Mapping[str, Mapping[int, str]]
 """For an input or an output, the name of each dynamic axis."""
@@ -18,7 +18,7 @@ SEQUENCE = "sequence_length"
 _TOKEN = re.compile(r"\w+|//|\*\*|\S")
 
 
-def varying_axes(feeds: Sequence[Feed]) -> dict[str, dict[int, str]]:
+def varying_axes(feeds: Feeds) -> dict[str, dict[int, str]]:
     """The batch axis, the length of token inputs, and every axis whose size differs between `feeds`.
 
     Axes that have the same size in every feed, and the same position, share a name.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from onnx_fp16.report import Report
 from onnx_fp16.runtime.executor import installation
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.graph_file import GraphFile, describe
+from onnx_fp16.samples.lazy_feeds import Feeds
 from onnx_fp16.verification.compare.error import relative_error
 
 TOLERANCE = 1e-3
@@ -24,7 +25,7 @@ TOLERANCE = 1e-3
 _FLOOR = 1e-4
 
 
-def check_export(path: Path, reference: Callable[[Feed], Feed], feeds: Sequence[Feed]) -> float:
+def check_export(path: Path, reference: Callable[[Feed], Feed], feeds: Feeds) -> float:
     """The worst error of the graph against torch on `feeds`. Raises VerificationError if it is too large."""
     assert feeds, "an export is never passed unchecked"
     errors = []

@@ -12,10 +12,11 @@ from onnx_fp16.progress import advance
 from onnx_fp16.samples.for_folder import FolderSamples, default_samples
 from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.samples.preprocessing import Preprocessor
+from onnx_fp16.storage.scratch import Scratch
 
 
 def export_pretrained(
-    preprocessor: Preprocessor, config: OptimizationConfig, target: Path
+    preprocessor: Preprocessor, config: OptimizationConfig, target: Path, scratch: Scratch
 ) -> tuple[dict[Path, float | None], FolderSamples]:
     """Write the graphs of the preprocessor's model into `target`.
 
@@ -30,5 +31,5 @@ def export_pretrained(
         save_graph(graph, path, config.opset)
     if not config.verify:
         return dict.fromkeys(exported), FolderSamples()
-    samples = default_samples([GraphFile(path) for path in exported], preprocessor)
+    samples = default_samples([GraphFile(path) for path in exported], preprocessor, scratch)
     return errors_against_torch(exported, samples), samples

@@ -16,7 +16,7 @@ def save_graph(exported: Exported, path: Path, opset: int | None) -> None:
     if not exported.other_feeds:
         return
     try:
-        check_export(path, exported.reference, exported.other_feeds)
+        check_export(path, exported.reference, list(exported.other_feeds))
     except VerificationError:
         if exported.fallback is None:
             raise

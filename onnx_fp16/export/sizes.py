@@ -10,6 +10,7 @@ from onnx_fp16.export.symbolic_ints import symbolic_ints
 from onnx_fp16.export.tracing import Computation, Exported, trace
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.lazy_feeds import Feeds
 
 # Torch reads a size of 0 or 1 as a constant.
 _SMALLEST_DYNAMIC = 2
@@ -67,7 +68,7 @@ def trace_with_free_picture(
     return replace(exported, other_feeds=[*taken[1:], example], fallback=plain)
 
 
-def example_and_axes(computation: Computation, feeds: list[Feed]) -> tuple[Feed, Axes]:
+def example_and_axes(computation: Computation, feeds: Feeds) -> tuple[Feed, Axes]:
     """A sample to trace with, and its axes that the module takes at more than one size."""
     axes = varying_axes(feeds)
     example = max(feeds, key=lambda feed: sum(size >= _SMALLEST_DYNAMIC for size in _sizes(feed, axes).values()))

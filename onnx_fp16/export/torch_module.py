@@ -15,24 +15,26 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.export.check import check_export
 from onnx_fp16.export.sizes import example_and_axes, other_sizes
 from onnx_fp16.export.tracing import Computation, Tensors, trace
-from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.lazy_feeds import LazyFeeds
 from onnx_fp16.samples.torch_arguments import call_with, module_feeds
+from onnx_fp16.storage.scratch import Scratch
 
 
 def export(
-    module: torch.nn.Module, samples: Any, path: Path, *, verify: bool, opset: int | None
-) -> tuple[Path, list[Feed]]:
+    module: torch.nn.Module, samples: Any, scratch: Scratch, *, verify: bool, opset: int | None
+) -> tuple[Path, LazyFeeds]:
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be exported. Pass the module that it was made from.")
     module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
-    feeds = module_feeds(module, samples)
+    feeds, path = module_feeds(module, samples, scratch), scratch.folder / "model.onnx"
     with _for_inference(module) as ready:
         computation = Computation(ready, lambda feed: _call(ready, feed))
         exported = trace(computation, *example_and_axes(computation, feeds))
         exported.save(path, opset)
         if verify:
-            check_export(path, computation.run, [*feeds, *other_sizes(computation, GraphFile(path), feeds[0])])
+            resized = [feed.copy for feed in other_sizes(computation, GraphFile(path), feeds[0])]
+            check_export(path, computation.run, LazyFeeds([*feeds.makers, *resized]))
     return path, feeds
 
 

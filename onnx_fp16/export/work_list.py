@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from onnx_fp16.config import OptimizationConfig, matches, unmatched
 from onnx_fp16.errors import InputError, VerificationError, warn
@@ -14,11 +14,13 @@ from onnx_fp16.export import layout
 from onnx_fp16.graph.io import PAST, PRESENT
 from onnx_fp16.libraries import EXPORTING, require
 from onnx_fp16.report import FolderReport, Report
-from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.for_folder import FolderSamples, default_samples, given_samples
+from onnx_fp16.samples.given import GivenForFolder
 from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.lazy_feeds import Feeds
 from onnx_fp16.samples.preprocessing import Preprocessor
 from onnx_fp16.storage.folder import ModelFolder
+from onnx_fp16.storage.scratch import Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,18 +31,20 @@ class Job:
     label: str
     """What its report calls the source."""
     config: OptimizationConfig
-    feeds: list[Feed]
+    feeds: Feeds
     synthetic: bool
     notes: list[str]
 
 
-def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[Any] | None, scratch: Path) -> list[Job]:
+def work_list(
+    folder: ModelFolder, config: OptimizationConfig, given: GivenForFolder | None, scratch: Scratch
+) -> list[Job]:
     """A job for each graph in `folder`, or for each that its checkpoint exports to in `scratch`."""
     preprocessor = Preprocessor(folder, trust_remote_code=config.trust_remote_code)
     folder.read_json("config.json")  # Rewritten last, so find a fault in it first.
     if folder.has_checkpoint:
-        root = scratch
-        errors, samples = _export(preprocessor, config, given, scratch)
+        root = Path(tempfile.mkdtemp(dir=scratch.folder))
+        errors, samples = _export(preprocessor, config, given, root, scratch)
     else:
         root = folder.path
         errors, samples = dict.fromkeys(folder.graphs()), FolderSamples()
@@ -52,9 +56,12 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
         raise InputError(problems[0])
     warn(*unmatched("input_roles", config.input_roles, "input of any graph", inputs))
     if config.verify and given and not folder.is_pipeline:
-        samples = given_samples(given, graphs, preprocessor)
+        samples = given_samples(given, graphs, preprocessor, scratch)
     elif config.verify and not folder.has_checkpoint:
-        samples = default_samples(graphs, preprocessor)
+        samples = default_samples(graphs, preprocessor, scratch)
+
+    if samples.note or samples.synthetic:  # Rows of our own say nothing about the user's traffic.
+        config = replace(config, holdout=0.0)
 
     jobs = []
     for graph in graphs:
@@ -80,7 +87,7 @@ def work_list(folder: ModelFolder, config: OptimizationConfig, given: Sequence[A
 
 
 def _export(
-    preprocessor: Preprocessor, config: OptimizationConfig, given: Sequence[Any] | None, scratch: Path
+    preprocessor: Preprocessor, config: OptimizationConfig, given: GivenForFolder | None, target: Path, scratch: Scratch
 ) -> tuple[dict[Path, float | None], FolderSamples]:
     require(f"Exporting {preprocessor.folder.name}", *EXPORTING, "transformers")
     try:
@@ -88,10 +95,10 @@ def _export(
             require(f"Exporting {preprocessor.folder.name}", "diffusers", extra="diffusers")
             from onnx_fp16.export.diffusion.graphs import export_pipeline
 
-            return export_pipeline(preprocessor.folder, config, given, scratch)
+            return export_pipeline(preprocessor.folder, config, given, target)
         from onnx_fp16.export.pretrained import export_pretrained
 
-        return export_pretrained(preprocessor, config, scratch)
+        return export_pretrained(preprocessor, config, target, scratch)
     except VerificationError as error:
         assert isinstance(error.report, Report)
         name = layout.graph_name(PurePosixPath(error.report.source), config)

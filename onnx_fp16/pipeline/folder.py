@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from onnx_fp16.pipeline.stages import Converted, compare_graphs, convert_graph
 from onnx_fp16.pipeline.workspace import open_workspace
 from onnx_fp16.progress import Stopwatch, advance
 from onnx_fp16.report import FolderReport, Report
-from onnx_fp16.samples.given import listed, named_paths
+from onnx_fp16.samples.given import GivenForFolder, for_a_folder, named_paths
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.fetch import converted_graphs, is_folder_source, open_converted, open_folder
 from onnx_fp16.storage.folder import ModelFolder
@@ -80,7 +80,7 @@ class _Export:
 
     folder: ModelFolder
     jobs: list[Job]
-    given: Sequence[Any] | None
+    given: GivenForFolder | None
     sample_files: list[Path]
     warnings: list[str]
     seconds: dict[str, float]
@@ -94,6 +94,7 @@ class _Export:
                 report,
                 source=job.label,
                 samples="synthetic" if job.synthetic and report.samples else report.samples,
+                unseen=None if job.synthetic else report.unseen,
                 revision=hub.revision_of(self.folder.path),
                 sha256=report.sha256 | digests,
                 notes=[*job.notes, *report.notes],
@@ -120,16 +121,16 @@ class _Export:
 
 @contextmanager
 def _exported(source: str, config: OptimizationConfig, samples: Any) -> Iterator[_Export]:
-    sample_files, given = named_paths(samples), None if samples is None else listed(samples)
-    stopwatch = Stopwatch()
+    sample_files, stopwatch = named_paths(samples), Stopwatch()
     with scratch_space() as scratch:
+        given = None if samples is None else for_a_folder(samples, scratch)
         with collect_warnings() as warnings:
             with stopwatch("fetch"):
                 folder = open_folder(source, config.revision)
             folder.note_as_source()
             weights = stamps_of(folder.weight_files() if folder.has_checkpoint else [])
             with stopwatch("export"):
-                jobs = work_list(folder, config, given, scratch.folder)
+                jobs = work_list(folder, config, given, scratch)
             check_unchanged(weights)
         yield _Export(folder, jobs, given, sample_files, warnings, stopwatch.seconds)
 

@@ -4,11 +4,10 @@ Each graph has passed on its own by then. But a denoiser is fed its own output m
 """
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from io import BytesIO
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from onnx_fp16.pipeline.workspace import open_workspace
 from onnx_fp16.progress import advance
 from onnx_fp16.report import Picture
 from onnx_fp16.runtime.backends import choose_backend
+from onnx_fp16.samples.given import GivenForFolder
 from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.reader import load
 from onnx_fp16.verification.compare.measures import psnr
@@ -28,7 +28,7 @@ _UNSEEN_SEED = 1000  # The samples were drawn from the first few.
 
 
 def compare_pictures(
-    folder: ModelFolder, graphs: Mapping[str, Path], config: OptimizationConfig, given: Sequence[Any] | None
+    folder: ModelFolder, graphs: Mapping[str, Path], config: OptimizationConfig, given: GivenForFolder | None
 ) -> Picture:
     """`graphs` are the converted files, by their names in the output folder."""
     from onnx_fp16.export.diffusion.drawing import STEPS, Pipeline, prompts_from

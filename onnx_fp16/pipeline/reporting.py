@@ -23,6 +23,7 @@ from onnx_fp16.report import Declined, KeptNode, Report
 from onnx_fp16.storage import hub
 from onnx_fp16.verification import wording
 from onnx_fp16.verification.evidence import Evidence
+from onnx_fp16.verification.holdout import count_rows
 
 
 def of_conversion(
@@ -114,7 +115,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         runtime={"version": backend.version, "device": backend.device},
         samples=comparison.evidence.origin,
         sample_count=len(comparison.evidence.samples),
-        rows=sum(sample.rows.count for sample in comparison.evidence.samples),
+        rows=count_rows(comparison.evidence.samples),
         unseen=verdict.unseen,
         row_scores=row_scores,
         worst_rows=worst_rows,

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from onnx_fp16.config import tolerance_of
 from onnx_fp16.pipeline.candidate import Candidate, apply
 from onnx_fp16.pipeline.optimised import STREAM_SCALING, optimise
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.report.data import AIM
-from onnx_fp16.report.text import rounded_up
+from onnx_fp16.report.text import rounded_up, share_text
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.repair import repair
 from onnx_fp16.verification.comparison import Comparison
+from onnx_fp16.verification.holdout import count_rows
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.rows import rows_like_the_samples
 from onnx_fp16.verification.sample import Sample
@@ -33,7 +33,7 @@ class Search:
         self._workspace, self._source = workspace, source
         self._judge = judge and judge.with_evidence(judge.evidence.for_search())
         self._made_rows: list[Sample] | None = None
-        self._unrepaired_error = 0.0
+        self._unrepaired: Candidate | None = None
         self._deadline = Deadline(workspace.config.time_limit)
         self._first_rewrites: list[str] = []
         self.runs = 0
@@ -84,15 +84,31 @@ class Search:
             notes.append(
                 f"The samples are few, so the search also tuned on {len(self._made_rows)} rows made from them."
             )
-        if (
-            result.findings is not result.graph.findings
-            and tolerance_of(self._workspace.config) < self._unrepaired_error < AIM
-        ):
-            looser = rounded_up(self._unrepaired_error / AIM)
-            notes.append(f"With --tolerance {looser:.2g}, none of the nodes that repair keeps in fp32 would be needed.")
+        if self._unrepaired and result.findings is not result.graph.findings:
+            notes += self._what_repair_cost(self._unrepaired)
         if self._deadline.was_reached:
             notes.append("The search reached --time-limit. This is the best candidate that it had found by then.")
         return notes
+
+    def _what_repair_cost(self, unrepaired: Candidate) -> Iterator[str]:
+        comparison, label = unrepaired.comparison, self._workspace.target.half.label
+        if comparison is None or comparison.fault or not comparison.is_unsafe:
+            return
+        if comparison.headroom > 1 / AIM:
+            yield (
+                "The model amplifies rounding errors far more on some rows than on others. So repair left room for "
+                f"rows that are {comparison.headroom:.0f} times worse than any that it saw."
+            )
+        needed = max(each.needed for each in comparison.measurements if each.is_binding) * max(
+            comparison.headroom, 1 / AIM
+        )
+        if needed < 1:
+            sizes = {name: stored.size for name, stored in unrepaired.graph.planner.flow.stored.items()}
+            share = sum(sizes.get(name, 0) for name in unrepaired.plan.half_tensors) / max(sum(sizes.values()), 1)
+            yield (
+                f"With --tolerance {rounded_up(needed):.2g}, no repair would be needed, "
+                f"and {share_text(share)} of the weights would be in {label}."
+            )
 
     def _best_from(self, judge: Judge, candidate: Candidate, wants_margin: bool) -> Candidate:
         repaired = partial(self._repaired, judge, wants_margin)
@@ -141,7 +157,7 @@ class Search:
             assert candidate.comparison
             start = Measured(candidate.findings, candidate.comparison)
         if candidate.findings is candidate.graph.findings:
-            self._unrepaired_error = max((each.needed for each in start.comparison.exceeded(binding=True)), default=0.0)
+            self._unrepaired = candidate
         with (
             workspace.stage("repair"),
             closing(PlanRunner(planner, judge, partial(apply, workspace), self._deadline)) as runner,
@@ -155,7 +171,7 @@ class Search:
         )
 
     def _with_made_rows(self, judge: Judge) -> Judge:
-        missing = _ENOUGH_ROWS - sum(sample.rows.count for sample in judge.evidence.samples)
+        missing = _ENOUGH_ROWS - count_rows(judge.evidence.samples)
         if missing <= 0 or judge.evidence.origin != "given":
             return judge
         if self._made_rows is None:

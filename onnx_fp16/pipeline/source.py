@@ -21,6 +21,7 @@ from onnx_fp16.precision.widen import widen
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.custom_operators import declare_outputs
 from onnx_fp16.samples.given import SampleSource, named_paths, read_samples
+from onnx_fp16.samples.lazy_feeds import Origin
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.storage.reader import Loaded, load
 from onnx_fp16.targets.half import FLOAT16
@@ -34,8 +35,8 @@ class Source:
 
     loaded: Loaded
     canonical: Canonical
-    samples: Sequence[tuple[str, OnDisk]] = ()
-    """The user's, each with its name. They are read only if the model is to be run."""
+    samples: Sequence[tuple[Origin, OnDisk]] = ()
+    """The user's, each with its origin. They are read only if the model is to be run."""
     sample_files: Sequence[Path] = ()
     half_io: tuple[str, ...] = ()
     """The inputs and outputs that had the half type before the model was widened."""
@@ -50,9 +51,7 @@ def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> So
         from onnx_fp16.export import export_module
 
         with workspace.stage("export"):
-            model, samples = export_module(
-                model, samples, workspace.scratch.folder, verify=config.verify, opset=config.opset
-            )
+            model, samples = export_module(model, samples, workspace.scratch, verify=config.verify, opset=config.opset)
     with workspace.stage("load"):
         loaded = model if isinstance(model, Loaded) else load(model, workspace.scratch)
         source = (widened(workspace, loaded, config) if config.reconvert else None) or as_it_is(loaded, config)
@@ -80,8 +79,8 @@ def prepared(workspace: Workspace, source: Source, samples: SampleSource | None)
         canonical = replace(canonical, model=model, types=infer_types(model))
     feeds, files = [], list(source.sample_files)
     for given in () if samples is None else read_samples(samples, canonical.model, unused_inputs):
-        feeds.append((given.name, OnDisk(given.feed, workspace.scratch)))
-        files += [given.file] if given.file else []
+        feeds.append((given.origin, OnDisk(given.feed, workspace.scratch)))
+        files += [Path(given.origin.file)] if given.origin.file else []
     return replace(source, canonical=canonical, samples=feeds, sample_files=files)
 
 

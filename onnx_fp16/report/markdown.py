@@ -26,6 +26,7 @@ def render(report: Report | FolderReport) -> str:
     for name, each in graphs.items():
         blocks += [f"### {_escaped(name)}", f"{_escaped(text.headline(each))}."]
         if each.outputs:
+            blocks.append(f"{_escaped(text.later_traffic(each))}.")
             blocks.append(_table(["Output", "Relative error", "Tolerance", "Result"], _outputs(each)))
         remarks = [*(f"Failure: {line}" for line in each.failures), *(f"Warning: {line}" for line in each.warnings)]
         if remarks:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnx_fp16.libraries import require
 from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.lazy_feeds import Feeds, LazyFeeds, with_origin_of
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
 from onnx_fp16.samples.random_batches import random_batches
 from onnx_fp16.samples.readers.audio import read_audio
@@ -64,18 +66,21 @@ def builtin_batches(
 
     A model that `reads_text` turns a picture into words, and gets a picture of writing too.
     """
-    return joined([_batches_of(preprocessor, main, generates, reads_text) for main in main_inputs])
+    return list(joined([_batches_of(preprocessor, main, generates, reads_text) for main in main_inputs]))
 
 
-def joined(by_kind: Sequence[Sequence[Feed]]) -> list[Feed]:
+def joined(by_kind: Sequence[Feeds]) -> LazyFeeds:
     """Batches for a model that takes several kinds of input, with as many rows of each kind as the last one has."""
-    batches = []
-    for at in range(max(map(len, by_kind))):
+
+    def batch(at: int) -> Feed:
         parts = [kind[at % len(kind)] for kind in by_kind]
         rows = range(len(next(iter(parts[-1].values()))))
         others = {name: values.take(rows, axis=0, mode="wrap") for part in parts[:-1] for name, values in part.items()}
-        batches.append(others | {name: values for name, values in parts[-1].items() if name not in others})
-    return batches
+        feed = others | {name: values for name, values in parts[-1].items() if name not in others}
+        return with_origin_of(parts[longest], feed)
+
+    longest = max(range(len(by_kind)), key=lambda kind: len(by_kind[kind]))
+    return LazyFeeds(partial(batch, at) for at in range(len(by_kind[longest])))
 
 
 def _batches_of(preprocessor: Preprocessor, main_input: str, generates: bool, reads_text: bool) -> list[Feed]:

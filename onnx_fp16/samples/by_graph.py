@@ -19,7 +19,9 @@ from onnx_fp16.progress import advance
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.builtin import MAIN_INPUTS
 from onnx_fp16.samples.graph_file import GraphFile, describe
+from onnx_fp16.samples.lazy_feeds import Feeds, LazyFeeds, Origin, TracedFeed
 from onnx_fp16.storage.folder import ModelFolder
+from onnx_fp16.storage.scratch import Scratch
 
 _GENERATED_TOKENS = 8
 
@@ -44,22 +46,23 @@ def continues_text(graphs: Sequence[GraphFile]) -> bool:
 
 
 def feeds_by_graph(
-    batches: Sequence[Feed], graphs: Sequence[GraphFile], folder: ModelFolder, *, strict: bool = False
-) -> dict[Path, list[Feed]]:
+    batches: Feeds, graphs: Sequence[GraphFile], folder: ModelFolder, scratch: Scratch, *, strict: bool = False
+) -> dict[Path, Feeds]:
     """A batch is a preprocessor's, or a whole feed of some graph. If `strict`, one that fits no graph is an error."""
-    found: dict[Path, list[Feed]] = {graph.path: [] for graph in graphs}
+    found = {graph.path: LazyFeeds() for graph in graphs}
     with ExitStack() as sessions:
         for graph in graphs:
             sessions.callback(graph.close)
         for done, batch in enumerate(batches):
             advance("prepare samples", done, len(batches))
+            origin = batch.origin if isinstance(batch, TracedFeed) else Origin(f"sample {done + 1}")
             fitting = [(graph, values) for graph, values in _offers(batch, graphs, folder) if graph.takes(values)]
             if strict and not fitting:
                 taken = "; ".join(f"{g.path.name} takes {', '.join(g.inputs[:4])}" for g in graphs)
                 raise InputError(f"A sample with {describe(batch)} fits no graph: {taken}.")
             for graph, values in fitting:
-                found[graph.path].append(graph.feed(values))
-    return found
+                found[graph.path].store(TracedFeed(graph.feed(values), origin), scratch)
+    return dict(found)
 
 
 def _offers(batch: Feed, graphs: Sequence[GraphFile], folder: ModelFolder) -> list[tuple[GraphFile, Feed]]:

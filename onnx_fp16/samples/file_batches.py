@@ -2,46 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from onnx_fp16.errors import InputError, warn
-from onnx_fp16.runtime.feeds import Feed, spread
+from onnx_fp16.errors import InputError
+from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.lazy_feeds import LazyFeeds, Origin, TracedFeed
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
 from onnx_fp16.samples.readers import audio, images, tables, texts
 
 SUFFIXES: dict[Modality, tuple[str, ...]] = {"text": texts.SUFFIXES, "image": images.SUFFIXES, "audio": audio.SUFFIXES}
 
 _TEXTS_A_BATCH = 4
-# Every sample, with a decoder's cache, is held in memory and run many times.
-_MOST_EXAMPLES = 64
-
-T = TypeVar("T")
 
 
 def file_batches(
     paths: Sequence[Path], preprocessor: Preprocessor, modality: Modality, *, generates: bool
-) -> list[Feed]:
+) -> LazyFeeds:
     """Batches of the examples in `paths`, which must be of the model's `modality`."""
     for path in paths:
         if path.suffix.lower() not in SUFFIXES[modality]:
             expected = ", ".join((*SUFFIXES[modality], ".npz"))
             raise InputError(f"{path} is no sample for a model that takes {modality}. Expected: {expected}.")
-    if modality == "image":
-        return [preprocessor.images([path]) for path in _spread(paths)]
-    if modality == "audio":
-        return [preprocessor.audio([path]) for path in _spread(paths)]
-    examples = _spread([text for path in paths for text in tables.read_texts(path)], size=lambda text: len(str(text)))
-    return [
-        preprocessor.texts(examples[start : start + _TEXTS_A_BATCH], padding_side="left" if generates else None)
-        for start in range(0, len(examples), _TEXTS_A_BATCH)
-    ]
+    if modality == "text":
+        return LazyFeeds(make for path in paths for make in _text_batches(path, preprocessor, generates))
+    read = preprocessor.images if modality == "image" else preprocessor.audio
+    return LazyFeeds(partial(_traced, partial(read, [path]), Origin(str(path), str(path))) for path in paths)
 
 
-def _spread(examples: Sequence[T], size: Callable[[T], int] | None = None) -> list[T]:
-    """All of `examples`, or an even selection that includes the shortest and the longest."""
-    if len(examples) <= _MOST_EXAMPLES:
-        return list(examples)
-    warn(f"Using {_MOST_EXAMPLES} of the {len(examples)} examples, evenly spread. Give .npz feeds to use more.")
-    return spread(sorted(examples, key=size) if size else examples, _MOST_EXAMPLES)
+def _text_batches(path: Path, preprocessor: Preprocessor, generates: bool) -> Iterator[Callable[[], Feed]]:
+    examples = tables.read_texts(path)
+    for start in range(0, len(examples), _TEXTS_A_BATCH):
+        batch = examples[start : start + _TEXTS_A_BATCH]
+        which = f"texts {start + 1} to {start + len(batch)}" if len(batch) > 1 else f"text {start + 1}"
+        tokenise = partial(preprocessor.texts, batch, padding_side="left" if generates else None)
+        yield partial(_traced, tokenise, Origin(f"{which} of {path}", str(path)))
+
+
+def _traced(make: Callable[[], Feed], origin: Origin) -> Feed:
+    return TracedFeed(make(), origin)

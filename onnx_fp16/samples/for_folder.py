@@ -2,48 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.libraries import INSTALL, is_installed
-from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples import by_graph
 from onnx_fp16.samples.builtin import MAIN_INPUTS, builtin_batches, joined
 from onnx_fp16.samples.file_batches import SUFFIXES, file_batches
-from onnx_fp16.samples.given import as_feed
+from onnx_fp16.samples.given import GivenForFolder
 from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.lazy_feeds import Feeds, LazyFeeds
 from onnx_fp16.samples.preprocessing import Preprocessor
+from onnx_fp16.storage.scratch import Scratch
 
 _BUILT_IN = {"text": "texts", "image": "photographs", "audio": "sentences of synthesised speech"}
 
 
 @dataclass(frozen=True)
 class FolderSamples:
-    feeds: dict[Path, list[Feed]] = field(default_factory=dict)
+    feeds: dict[Path, Feeds] = field(default_factory=dict)
     """By graph. One that has none is left to the converter's synthetic samples."""
     note: str | None = None
     """Where they came from, if not from the user."""
     synthetic: bool = False
 
 
-def given_samples(items: Sequence[Any], graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> FolderSamples:
+def given_samples(
+    given: GivenForFolder, graphs: Sequence[GraphFile], preprocessor: Preprocessor, scratch: Scratch
+) -> FolderSamples:
     """The user's feeds, and their files through the model's preprocessor."""
-    folder = preprocessor.folder
-    if strange := [item for item in items if not isinstance(item, Path | Mapping)]:
-        raise InputError(f"A sample must be a path or a dict of inputs, not {type(strange[0]).__name__}.")
-    batches = [as_feed(item) for item in items if isinstance(item, Mapping)]
-    if paths := [item for item in items if isinstance(item, Path)]:
-        batches += _from_files(paths, graphs, preprocessor)
-    feeds = by_graph.feeds_by_graph(batches, graphs, folder, strict=True)
+    of_files = _from_files(given.files, graphs, preprocessor) if given.files else LazyFeeds()
+    batches = LazyFeeds([*given.feeds.makers, *of_files.makers])
+    feeds = by_graph.feeds_by_graph(batches, graphs, preprocessor.folder, scratch, strict=True)
     if left_out := [graph.path.name for graph in graphs if not feeds[graph.path]]:
         warn(f"No sample fits {', '.join(left_out)}, so synthetic ones are used there.")
     return FolderSamples(feeds)
 
 
-def _from_files(paths: Sequence[Path], graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> list[Feed]:
+def _from_files(paths: Sequence[Path], graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> LazyFeeds:
     """A model that takes two kinds of input gets built-in samples for a kind that no file is of."""
     mains, generates = by_graph.main_inputs(graphs), by_graph.continues_text(graphs)
     files: dict[str, list[Path]] = {main: [] for main in mains}
@@ -64,7 +62,7 @@ def _from_files(paths: Sequence[Path], graphs: Sequence[GraphFile], preprocessor
     )
 
 
-def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> FolderSamples:
+def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor, scratch: Scratch) -> FolderSamples:
     """The built-in samples, as far as the folder's files and the installed libraries allow."""
     folder, mains = preprocessor.folder, by_graph.main_inputs(graphs)
     if not mains:
@@ -77,7 +75,7 @@ def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> 
     try:
         generates, reads_text = by_graph.continues_text(graphs), by_graph.has_encoder_and_decoder(graphs)
         batches = builtin_batches(preprocessor, mains, generates=generates, reads_text=reads_text)
-        feeds = by_graph.feeds_by_graph(batches, graphs, folder)
+        feeds = by_graph.feeds_by_graph(batches, graphs, folder, scratch)
     except InputError as error:
         if folder.has_checkpoint:
             raise

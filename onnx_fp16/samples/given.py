@@ -1,7 +1,7 @@
 """What a caller passes as `samples`: feeds, files and folders.
 
 One graph takes feeds and `.npz` files, through `read_samples`. A model with a preprocessor, or a torch module,
-takes other kinds too, through `listed`.
+takes other kinds too, through `one_by_one`.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.interface.conform import check_shapes, conform
 from onnx_fp16.runtime.feeds import Feed, as_array
+from onnx_fp16.samples.lazy_feeds import LazyFeeds, Origin, TracedFeed, with_origin_of
 from onnx_fp16.samples.readers import audio, images, texts
 from onnx_fp16.samples.readers.npz import npz_files, read_npz
+from onnx_fp16.storage.scratch import Scratch
 
 SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
 """A feed, an `.npz` file, a folder of those, or any iterable of these."""
@@ -29,10 +31,14 @@ _EXPECTED = f"Expected: {', '.join(sorted(_KNOWN_SUFFIXES))}."
 
 
 class Given(NamedTuple):
-    name: str
-    """What messages call the sample."""
+    origin: Origin
     feed: Feed
-    file: Path | None
+
+
+class GivenForFolder(NamedTuple):
+    feeds: LazyFeeds
+    files: list[Path]
+    """Those that a preprocessor has to read."""
 
 
 def read_samples(source: SampleSource, model: ModelProto, unused: Collection[str] = ()) -> Iterator[Given]:
@@ -44,14 +50,15 @@ def read_samples(source: SampleSource, model: ModelProto, unused: Collection[str
     count = 0
     for count, item in enumerate(_feeds_and_files(source), 1):
         if isinstance(item, Path):
-            name, values = str(item), read_npz(item, lambda shapes: check_shapes(without_unused(shapes), model))
+            origin = Origin(str(item), str(item))
+            values = read_npz(item, lambda shapes: check_shapes(without_unused(shapes), model))
         else:
-            name, values = f"sample {count}", dict(item)
+            origin, values = item.origin if isinstance(item, TracedFeed) else Origin(f"sample {count}"), dict(item)
         try:
             feed = conform(without_unused(values), model)
         except InputError as error:
-            raise InputError(f"{name}: {error}") from None
-        yield Given(name, feed, item if isinstance(item, Path) else None)
+            raise InputError(f"{origin.name}: {error}") from None
+        yield Given(origin, feed)
     if not count:
         raise InputError("The samples are empty. Give at least one, or none at all for synthetic ones.")
 
@@ -65,21 +72,31 @@ def named_paths(samples: object) -> list[Path]:
     return found
 
 
-def listed(samples: Any) -> list[Any]:
-    """The samples one by one, with each folder's files in its place and each `.npz` read."""
+def one_by_one(samples: Any) -> Iterator[Any]:
+    """The samples, with each folder's files in its place and each `.npz` read."""
     is_one = isinstance(samples, str | os.PathLike | Mapping) or hasattr(samples, "shape")
-    if is_one or not isinstance(samples, Iterable):
-        samples = [samples]
-    items: list[Any] = []
-    for item in samples:
-        if not isinstance(item, str | os.PathLike):
-            items.append(item)
-            continue
-        for path in _files(Path(item)):
-            items.append(read_npz(path) if path.suffix.lower() == ".npz" else path)
-    if not items:
+    number = 0
+    for number, item in enumerate([samples] if is_one or not isinstance(samples, Iterable) else samples, 1):
+        if isinstance(item, str | os.PathLike):
+            for path in _files(Path(item)):
+                is_archive = path.suffix.lower() == ".npz"
+                yield TracedFeed(read_npz(path), Origin(str(path), str(path))) if is_archive else path
+        else:
+            yield TracedFeed(item, Origin(f"sample {number}")) if isinstance(item, Mapping) else item
+    if not number:
         raise InputError("samples is empty. Give at least one, or leave it out.")
-    return items
+
+
+def for_a_folder(samples: Any, scratch: Scratch) -> GivenForFolder:
+    given = GivenForFolder(LazyFeeds(), [])
+    for item in one_by_one(samples):
+        if isinstance(item, Path):
+            given.files.append(item)
+        elif isinstance(item, Mapping):
+            given.feeds.store(as_feed(item), scratch)
+        else:
+            raise InputError(f"A sample must be a path or a dict of inputs, not {type(item).__name__}.")
+    return given
 
 
 def as_feed(values: Mapping[str, Any]) -> Feed:
@@ -90,7 +107,7 @@ def as_feed(values: Mapping[str, Any]) -> Feed:
         if array.dtype.kind not in "fiub":
             raise InputError(f"The sample's {name!r} should be an array of numbers, not {type(value).__name__}.")
         feed[name] = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
-    return feed
+    return with_origin_of(values, feed)
 
 
 def _files(path: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,39 +13,44 @@ import numpy as np
 from onnx_fp16.errors import InputError
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.builtin import photographs
-from onnx_fp16.samples.given import as_feed, listed
+from onnx_fp16.samples.given import as_feed, one_by_one
+from onnx_fp16.samples.lazy_feeds import LazyFeeds, Origin, TracedFeed
 from onnx_fp16.samples.readers.images import read_image
+from onnx_fp16.storage.scratch import Scratch
 
 if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
 
-def module_feeds(module: torch.nn.Module, samples: Any) -> list[Feed]:
+def module_feeds(module: torch.nn.Module, samples: Any, scratch: Scratch) -> LazyFeeds:
     """Each sample is a dict of arguments, a tuple of them, one array, an `.npz`, or an image for timm."""
     name = type(module).__name__
     recipe = getattr(module, "pretrained_cfg", None)  # How a timm model wants its images.
     if samples is not None:
-        items = listed(samples)
+        items: Iterable[Any] = one_by_one(samples)
     elif recipe:
         wide, tall = photographs()
         items = [_timm_pixels(wide, recipe), _timm_pixels([tall], recipe)]
     else:
         raise InputError(f"Exporting {name} needs samples: a list of dicts of its forward()'s arguments.")
     signature = inspect.signature(module.forward)
-    feeds = []
+    feeds, first = LazyFeeds(), None
     for number, item in enumerate(items, 1):
+        origin = item.origin if isinstance(item, TracedFeed) else Origin(f"sample {number}")
         if isinstance(item, Path):
             if not recipe:
                 raise InputError(f"{name} has no preprocessor for {item}. Give arrays, or .npz files.")
-            item = _timm_pixels([read_image(item)], recipe)
+            origin, item = Origin(str(item), str(item)), _timm_pixels([read_image(item)], recipe)
         try:
-            feeds.append(as_feed(_arguments(signature, item)))
+            feed = as_feed(_arguments(signature, item))
         except TypeError as error:
             expected = ", ".join(signature.parameters)
             raise InputError(f"Sample {number} does not fit {name}.forward({expected}): {error}.") from None
-        if _outline(feeds[-1]) != _outline(feeds[0]):
-            raise InputError(f"Sample {number} has {_outline(feeds[-1])}, but the first has {_outline(feeds[0])}.")
+        first = first or _outline(feed)
+        if _outline(feed) != first:
+            raise InputError(f"Sample {number} has {_outline(feed)}, but the first has {first}.")
+        feeds.store(TracedFeed(feed, origin), scratch)
     return feeds
 
 

@@ -34,8 +34,6 @@ from onnx_fp16.tuning.trials import Trials
 _PREDICTED = 0.7  # The score that the parts left in the half type may be expected to give on other inputs.
 BARELY = 0.75  # A pass with a higher score is worth more to improve.
 NEGLIGIBLE = 0.05
-AMPLIFYING = 4  # Partitions without a fault whose spread is this wide lie before an amplifier, if there are several.
-_SEVERAL = 4
 NO_WORSE = 1.15  # Rounding differently moves a score by about this factor.
 _LOCATING = 0.55  # The share of the runs that locating may take.
 _CLEAR_GAIN = 0.6  # What is left of a score once about two thirds of the squared error are gone.
@@ -64,10 +62,10 @@ class Bisection:
         self.trials = trials
         self.whole = Partition(trials.groups, trials.start_score)
         """The part of the graph that is searched."""
+        self.places = {group: at for at, group in enumerate(trials.groups)}
         self.best = trials.findings
         self.floor = 0.0
         """The score with all of `whole` in fp32."""
-        self.has_amplifier = False
         weights = sum(stored.size for stored in trials.planner.flow.stored.values())
         self.least_cost_to_split = min(weights / 1e10, 0.05)
         """A cheaper part is not worth more runs. This grows with the model, since so does the time of a run."""
@@ -130,8 +128,6 @@ class Bisection:
     def keep_the_worst(self) -> None:
         """The three steps. The floor must be known, and within the tolerance."""
         parts = self.locate(runs=self.trials.goal.runs * _LOCATING, bearable=_PREDICTED**2)
-        noisy = [part for part in parts if NEGLIGIBLE < part.score <= 1]
-        self.has_amplifier = sum(part.spread >= AMPLIFYING for part in noisy) >= _SEVERAL
         count, limits = self.choose(parts)
         limits = _Limits(limits.score, limits.variance - self.variance(parts[count:]))
         self.best = self.trials.keeping(parts[:count])
@@ -187,6 +183,8 @@ class Bisection:
         limits = _Limits(aim, _PREDICTED**2)
         count = fewest_that_reach(aim, at_least=self.count_to_keep(parts, limits.variance))
 
+        if self.trials.amplifies:  # Other rows will need all of the margin.
+            return count, limits
         # A margin is not worth the larger part of the model. Give up the prediction first, and then the aim in steps.
         for lesser_aim in (aim, max(aim, BARELY), 1.0):
             if total_cost(parts[:count]) > _COSTLIEST_MARGIN:
@@ -256,4 +254,12 @@ class Bisection:
         return len(part.groups) > 1 and part.cost > least_cost
 
     def variance(self, parts: list[Partition]) -> float:
-        return sum(part.variance(self.floor) for part in parts)
+        return sum(replace(part, spread=self.spread(part)).variance(self.floor) for part in parts)
+
+    def spread(self, part: Partition) -> float:
+        """An error that arises before an amplified one passes the same amplifier, even if one sample hides that."""
+        if not self.trials.amplifies:
+            return part.spread
+        end = self.places[part.groups[-1]]
+        later = (other for other in self.trials.measured if self.places[other.groups[0]] > end)
+        return max([part.spread, *(other.spread for other in later if other.score > NEGLIGIBLE)])

@@ -8,12 +8,11 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-from onnx_fp16.errors import warn
 from onnx_fp16.precision.mixed import LEFT
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.report.data import AIM
-from onnx_fp16.tuning.bisection import AMPLIFYING, BARELY, NEARLY_FREE, Bisection
+from onnx_fp16.tuning.bisection import BARELY, NEARLY_FREE, Bisection
 from onnx_fp16.tuning.long_sums import widen_long_sums
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.state_updates import keep_state_updates
@@ -56,7 +55,7 @@ def _for_the_samples(runner: PlanRunner, start: Measured) -> Findings:
     if any(in_half(planner.flow, step, planner.facts.half) for step in matrix_steps(planner.flow, planner.facts.half)):
         # The model was converted before, and this is why its ends were left in fp32.
         return start.findings.keeping({step.key: LEFT for step in planner.steps})
-    if score > 1:
+    if start.comparison.is_unsafe:
         return _reach(runner, start, Goal(AIM, math.inf, runs))
     return _reach(runner, start, Goal(AIM, _FOR_A_BARE_PASS if score > BARELY else NEARLY_FREE, runs // 4))
 
@@ -64,7 +63,7 @@ def _for_the_samples(runner: PlanRunner, start: Measured) -> Findings:
 def _for_other_samples(runner: PlanRunner, start: Measured) -> Findings:
     """A search runs only the hardest samples. With its result, others may be the hardest."""
     is_within_reach = 1 < start.comparison.score < math.inf and start.findings.kept
-    has_others = len(start.comparison.by_sample) > HARDEST
+    has_others = sum(map(len, start.comparison.row_scores.values())) > HARDEST
     return _for_the_samples(runner, start) if is_within_reach and has_others else start.findings
 
 
@@ -91,9 +90,4 @@ def _reach(runner: PlanRunner, start: Measured, goal: Goal) -> Findings:
         else:
             search.within_cost()
         search.round_the_last_weights()
-    if search.has_amplifier:
-        warn(
-            f"The model amplifies a rounding error at least {AMPLIFYING} times more on one sample than "
-            "on another. Some other input may be amplified beyond the tolerance, so convert it on many more samples."
-        )
     return search.best

@@ -16,11 +16,12 @@ from onnx_fp16.report.text import figure_text, share_text
 from onnx_fp16.tuning.partitions import NodeGroup, Partition, find_groups
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.proxies import Proxy, find_proxies
+from onnx_fp16.verification.amplification import WIDEST_SPREAD
 from onnx_fp16.verification.comparison import Comparison
+from onnx_fp16.verification.rows import hardest_rows
 from onnx_fp16.verification.sample import Sample
 
-_WIDEST_SPREAD = 8
-HARDEST = 16  # A search runs only so many samples, those with the highest error at its start.
+HARDEST = 16  # A search runs only so many samples, and so many rows of each: those with the highest error at its start.
 _OWN_PROXY = 0.04  # A part of at least this cost is measured on both samples.
 
 
@@ -54,12 +55,23 @@ class Trials:
         self._first = first
         # Rollouts and probes are long, and more fp32 does not spoil one that passed. The final check runs them all.
         needed = [sample for sample, score in first.scores().items() if score > 1 or not sample.is_derived]
-        needed = needed[:HARDEST]
-        self._all_samples = self.judge.evidence.everything if first.fault else needed
+        self.amplifies = first.headroom > 1
+        if len(needed) > HARDEST:  # A typical one shows which errors are amplified on the others.
+            needed = [*needed[: HARDEST - 1], needed[max(len(needed) // 2, HARDEST - 1)]]
+        self._all_samples = hardest_rows(self.judge, needed, first.row_scores, HARDEST)
+        if first.fault:
+            self._all_samples = self.judge.evidence.everything
+        elif self._all_samples != needed:
+            self._first = runner.compare(self._first_plan, self._all_samples, math.inf)
 
     @property
     def runs_left(self) -> int:
         return self.goal.runs - self.runs
+
+    @property
+    def measured(self) -> Iterable[Partition]:
+        """Those that were measured alone so far."""
+        return self._measured.values()
 
     def measure_alone(self, groups: Sequence[NodeGroup], within: Partition, weights_only: bool = False) -> Partition:
         """The error of these groups in the half type, with all others in fp32. They are a part of the part `within`.
@@ -84,7 +96,7 @@ class Trials:
         scores = {sample: factors.get(sample, 1.0) * score for sample, score in comparison.scores().items()}
         worst = max(scores.values(), default=comparison.score)
         best = min(scores.values(), default=worst)
-        spread = min(worst / best, _WIDEST_SPREAD) if 0 < best < math.inf else 1
+        spread = min(worst / best, WIDEST_SPREAD) if 0 < best < math.inf else 1
         proxy = max(self._proxies, key=lambda proxy: scores.get(proxy.sample, 0.0), default=None) if scores else None
         return Partition(part.groups, worst, spread, proxy)
 

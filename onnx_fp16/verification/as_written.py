@@ -19,6 +19,7 @@ from onnx_fp16.verification.comparison import Comparison
 from onnx_fp16.verification.judge import Judge
 
 _TOLERANCES = 10
+_FP32_NOISE = 1e-5  # onnxruntime optimises the two files differently, so even a tolerance of 0 must allow this.
 _NAME = "the comparison of the two files as they are"
 
 
@@ -44,7 +45,7 @@ def compare_as_written(judge: Judge, given: Outputs | None, comparison: Comparis
             continue
         terms = Terms(judge.config.atol, sample.profiles[name], counted=sample.counted.get(name))
         found = difference(expected[name], given[name], terms)
-        if found.relative_l2 > _TOLERANCES * max(tolerance, judge.config.atol):
+        if found.relative_l2 > _TOLERANCES * max(tolerance, _FP32_NOISE):
             return f"Run as the two files are, output {name!r} differs on {sample.name}: {found.cause}."
     return None
 

@@ -17,7 +17,7 @@ from onnx_fp16.report import Excuse, Stepwise
 from onnx_fp16.report.data import AIM
 from onnx_fp16.runtime.feeds import Outputs, arrays
 from onnx_fp16.samples.scenario import Decoding, Recurrence
-from onnx_fp16.verification import stepwise
+from onnx_fp16.verification import amplification, stepwise
 from onnx_fp16.verification.compare import excuses
 from onnx_fp16.verification.compare.error import Difference, Terms, broken, difference, new_non_finite
 from onnx_fp16.verification.compare.gates import ratio
@@ -138,11 +138,22 @@ class Comparison:
             if proper
         }
 
+    @cached_property
+    def headroom(self) -> float:
+        """Above 1 if the model amplifies errors unevenly, so that other rows may score so many times higher."""
+        return amplification.headroom(np.concatenate([np.zeros(0), *self.row_scores.values()]))
+
+    @property
+    def is_unsafe(self) -> bool:
+        """Whether the error is beyond the tolerance, or must be expected to be on other rows."""
+        worst_row = max((scores.max() for scores in self.row_scores.values()), default=0.0)
+        return self.score > 1 or bool(worst_row * self.headroom > 1)
+
     @property
     def lacks_margin(self) -> bool:
         """Whether the error is beyond the tolerance, or so near to it that on other inputs it may be."""
         tolerances = {name: each for name, each in self.evidence.tolerances.items() if isinstance(each, float)}
-        return self.score > 1 or any(
+        return self.is_unsafe or any(
             self.differences[name].relative_l2 > AIM * each for name, each in tolerances.items()
         )
 

@@ -24,6 +24,7 @@ from onnx_fp16.report import Dropped
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.feeds import Feed, Outputs
 from onnx_fp16.runtime.reference import ReferenceRunner
+from onnx_fp16.samples.lazy_feeds import Origin
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import make_probes
 from onnx_fp16.samples.synthetic.search import Synthesiser
@@ -67,7 +68,7 @@ class Evidence:
 
 def gather(
     reference: Flow,
-    given: Sequence[tuple[str, OnDisk]],
+    given: Sequence[tuple[Origin, OnDisk]],
     config: OptimizationConfig,
     backend: Backend,
     is_searched: bool,
@@ -166,14 +167,14 @@ class _Reference:
         except (OutOfMemory, GpuError) as error:
             raise RunError(str(error)) from None
 
-    def run_given(self, given: Sequence[tuple[str, OnDisk]]) -> list[Run]:
+    def run_given(self, given: Sequence[tuple[Origin, OnDisk]]) -> list[Run]:
         runs: list[Run] = []
-        for name, feed in given:
+        for origin, feed in given:
             advance("run the fp32 model", len(runs), len(given))
             try:
-                runs.append(Run(name, feed, OnDisk(self.run(feed.load()), self._scratch)))
+                runs.append(Run(origin.name, feed, OnDisk(self.run(feed.load()), self._scratch), origin.file))
             except RunError as error:
-                raise InputError(f"{name}: the fp32 model fails on it: {error}.") from None
+                raise InputError(f"{origin.name}: the fp32 model fails on it: {error}.") from None
         return runs
 
     def run_synthetic(self) -> list[Run]:

@@ -9,7 +9,8 @@ from __future__ import annotations
 import bisect
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,15 +66,20 @@ def all_unseen(samples: list[Sample]) -> Holdout:
 
 def hold_out(samples: list[Sample], share: float | None, take_rows: TakeRows) -> Holdout:
     """The same samples always give the same split. The rows of a file stay together, unless it is the only one."""
-    total = sum(sample.rows.count for sample in samples)
+    total = count_rows(samples)
     if share is None:
         share = USUAL_SHARE if total >= FEWEST_ROWS else 0.0
     wanted = min(round(share * total), total - 1)
     if wanted < 1:
         return Holdout(samples)
-    if len(samples) > 1:
-        groups = _split_files(samples, wanted)
+    units = _grouped(samples, lambda sample: sample.file or sample.name)
+    if len(units) == 1:
+        units = _grouped(samples, lambda sample: sample.name)
+    if len(units) > 1:
+        groups = _split(units, wanted)
         rows = list(map(_all_rows, groups))
+    elif len(samples) > 1:
+        return Holdout(samples)
     else:
         order = np.random.default_rng(0).permutation(total)
         indices = [np.sort(part) for part in (order[wanted:], *np.array_split(order[:wanted], _STAGES)) if len(part)]
@@ -86,19 +92,29 @@ def hold_out(samples: list[Sample], share: float | None, take_rows: TakeRows) ->
     return Holdout(groups[0], stages)
 
 
-def _split_files(samples: list[Sample], wanted: int) -> list[list[Sample]]:
-    """Those to tune on, and then each stage. They are shuffled, since a folder is often sorted by class."""
-    shuffled = [samples[at] for at in np.random.default_rng(0).permutation(len(samples))]
-    reserve: list[Sample] = []
+def count_rows(samples: Iterable[Sample]) -> int:
+    return len({sample.row_key(row) for sample in samples for row in range(sample.rows.count)})
+
+
+def _grouped(samples: list[Sample], key: Callable[[Sample], str]) -> list[list[Sample]]:
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[key(sample)].append(sample)
+    return list(groups.values())
+
+
+def _split(units: list[list[Sample]], wanted: int) -> list[list[Sample]]:
+    """The samples to tune on, and then each stage. The units are shuffled, since a folder is often sorted by class."""
+    sizes, order = list(map(count_rows, units)), np.random.default_rng(0).permutation(len(units)).tolist()
+    reserve: list[int] = []
     held = 0
-    for sample in shuffled:
-        if held + sample.rows.count / 2 <= wanted and len(reserve) < len(samples) - 1:
-            reserve.append(sample)
-            held += sample.rows.count
-    reserve = reserve or [min(shuffled, key=lambda sample: sample.rows.count)]
-    stages = [[reserve[at] for at in part] for part in np.array_split(range(len(reserve)), _STAGES) if len(part)]
-    in_reserve = set(reserve)
-    return [[sample for sample in samples if sample not in in_reserve], *stages]
+    for at in order:
+        if held + sizes[at] / 2 <= wanted and len(reserve) < len(units) - 1:
+            reserve.append(at)
+            held += sizes[at]
+    reserve = reserve or [min(order, key=sizes.__getitem__)]
+    parts = [sorted(set(order) - set(reserve)), *(part.tolist() for part in np.array_split(reserve, _STAGES))]
+    return [[sample for at in part for sample in units[at]] for part in parts if part]
 
 
 def _all_rows(samples: list[Sample]) -> dict[Sample, np.ndarray]:
@@ -130,8 +146,12 @@ def _digests(sample: Sample, rows: np.ndarray) -> Iterator[bytes]:
 
 def what_is_shown(stages: Sequence[Stage], scores: dict[Sample, np.ndarray]) -> Unseen | None:
     """`scores` has each row's error as a share of its tolerance. None if there is no unseen row."""
-    unseen = [scores[sample][rows] for stage in stages for sample, rows in stage.new_rows.items()]
-    count, misses = sum(map(len, unseen)), sum(int((each > 1).sum()) for each in unseen)
+    worst: dict[tuple[str, int], float] = defaultdict(float)
+    for stage in stages:
+        for sample, rows in stage.new_rows.items():
+            for row in rows:
+                worst[sample.row_key(row)] = max(worst[sample.row_key(row)], scores[sample][row])
+    count, misses = len(worst), sum(bool(score > 1) for score in worst.values())
     return Unseen(count, misses, bound(misses, count)) if count else None
 
 

@@ -16,7 +16,7 @@ from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.backends import Backend
-from onnx_fp16.runtime.feeds import Outputs, floats
+from onnx_fp16.runtime.feeds import Outputs, floats, spread
 from onnx_fp16.runtime.runner import Instrument, Runner
 from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.simulation.noise import noise_seeds
@@ -27,6 +27,7 @@ from onnx_fp16.verification.comparison import Comparison, Tally
 from onnx_fp16.verification.evidence import Evidence
 from onnx_fp16.verification.sample import Sample
 
+_POOLED = 64  # The scores of so many samples show their scale, and are in memory together.
 _UNSTEADY = 1e-2  # For a change of 1e-5 in the input.
 
 
@@ -161,10 +162,10 @@ class Judge:
 
     @cached_property
     def _selection_scales(self) -> dict[Step, Scale]:
-        """From the reference, on all the samples proper, whichever of them a candidate is run on."""
+        """From the reference, on the samples proper, whichever of them a candidate is run on."""
         names = list(dict.fromkeys(filter(None, selections.operand_names(self.selecting))))
         with self.open_for_measuring(self.reference.model, partial(selections.return_also, names=names)) as runner:
-            runs = [runner.run(sample.feed.load(), names) for sample in self.evidence.samples]
+            runs = [runner.run(sample.feed.load(), names) for sample in spread(self.evidence.samples, _POOLED)]
         return selections.pooled_scales(self.selecting, runs, self.evidence.maker.masks_in)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -25,6 +25,18 @@ def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
             if not (found := judge.evidence.maker.of_rows(sample, [row], runner.run)):
                 return
             yield found
+
+
+def hardest_rows(judge: Judge, samples: list[Sample], scores: Mapping[Sample, np.ndarray], most: int) -> list[Sample]:
+    """Each sample, cut down to so many of its rows with the highest scores if the fp32 model takes those alone."""
+    large = [sample for sample in samples if sample in scores and sample.rows.count > most]
+    smaller: dict[Sample, Sample | None] = {}
+    if large:
+        with suppress(RunError), judge.backend.open_reference(judge.reference.model) as runner:
+            for sample in large:
+                rows = np.sort(np.argsort(-scores[sample], kind="stable")[:most]).tolist()
+                smaller[sample] = judge.evidence.maker.of_rows(sample, rows, runner.run)
+    return [smaller.get(sample) or sample for sample in samples]
 
 
 def rows_like_the_samples(judge: Judge, count: int) -> list[Sample]:

@@ -27,6 +27,7 @@ class Demand(Enum):
 @dataclass(frozen=True, eq=False)
 class Sample:
     name: str
+    """Samples that share a name hold the same rows, as the steps of a decoder on one batch of prompts do."""
     feed: OnDisk
     expected: OnDisk
     profiles: Mapping[str, Profile]
@@ -41,11 +42,16 @@ class Sample:
     """Set for a probe."""
     seconds: float = 0.0
     """What a run on a probe nominally takes."""
+    file: str | None = None
+    """The user's file that it comes from."""
 
     @property
     def elements(self) -> int:
         """Of its inputs and outputs. The more there are, the longer a run takes."""
         return self.feed.elements + self.expected.elements
+
+    def row_key(self, row: int) -> tuple[str, int]:
+        return self.name, int(row)
 
     def row_name(self, row: int | None) -> str:
         """Rows count from 0, as an index into the sample's arrays does."""

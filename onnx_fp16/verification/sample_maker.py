@@ -27,6 +27,7 @@ class Run(NamedTuple):
     name: str
     feed: OnDisk
     outputs: OnDisk
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,15 @@ class SampleMaker:
     def samples(self, runs: list[Run]) -> list[Sample]:
         profiles: dict[str, Profile] = {}
         samples = []
-        for name, feed, expected in runs:
+        for name, feed, expected, file in runs:
             outputs = expected.load()
             counted = self.padding.counted(feed.load(), outputs)
             try:
                 refuse_nan(outputs, self.limits, counted)
             except RunError as error:
                 raise InputError(f"{name}: the fp32 model fails on it: {error}.") from None
-            samples.append(Sample(name, feed, expected, profiles, self.row_finder.rows(feed.shapes, outputs), counted))
+            rows = self.row_finder.rows(feed.shapes, outputs)
+            samples.append(Sample(name, feed, expected, profiles, rows, counted, file=file))
         for output in runs[0].outputs.names:
             profiles[output] = self._profile(output, samples)
         return samples

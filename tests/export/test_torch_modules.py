@@ -9,6 +9,7 @@ import pytest
 from onnx_fp16 import InputError, VerificationError, optimize
 from onnx_fp16.export import export_module
 from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.storage.scratch import Scratch
 from tests.export.helpers import axes, distance, run
 from tests.export.tiny_models import torch
 
@@ -51,27 +52,27 @@ def test_one_row_in_training_mode_gives_a_dynamic_graph_and_leaves_the_module_al
 def test_an_axis_is_dynamic_where_the_samples_differ(tmp_path):
     samples = [torch.randn(2, 3, 8, 8), (np.ones((1, 3, 8, 12)),)]
 
-    path, feeds = export_module(torch.nn.Conv2d(3, 4, 3), samples, tmp_path)
+    path, feeds = export_module(torch.nn.Conv2d(3, 4, 3), samples, Scratch(tmp_path))
 
     assert GraphFile(path).shape("input") == ["batch_size", 3, 8, "width"]
     assert [feed["input"].dtype for feed in feeds] == [np.float32, np.float32]
 
 
 def test_an_axis_that_the_module_fixes_is_not_declared_dynamic(tmp_path):
-    path, _ = export_module(Function(lambda x: x.view(1, 12) + 1), [torch.ones(1, 3, 4)], tmp_path)
+    path, _ = export_module(Function(lambda x: x.view(1, 12) + 1), [torch.ones(1, 3, 4)], Scratch(tmp_path))
 
     assert GraphFile(path).shape("x") == [1, 3, 4]
 
 
 def test_an_input_or_a_repeated_value_may_be_returned(tmp_path):
-    path, _ = export_module(Function(lambda x: (x, *[x + 1] * 2)), [torch.ones(2, 1)], tmp_path)
+    path, _ = export_module(Function(lambda x: (x, *[x + 1] * 2)), [torch.ones(2, 1)], Scratch(tmp_path))
 
     outputs = GraphFile(path).run({"x": np.ones((1, 1), np.float32)})
     assert {name: v.item() for name, v in outputs.items()} == {"output_0": 1, "output_1": 2, "output_2": 2}
 
 
 def test_an_epsilon_survives_the_export(tmp_path):
-    path, _ = export_module(Function(lambda x: x / (x.abs() + 1e-8)), [torch.ones(2, 4)], tmp_path)
+    path, _ = export_module(Function(lambda x: x / (x.abs() + 1e-8)), [torch.ones(2, 4)], Scratch(tmp_path))
 
     assert GraphFile(path).run({"x": np.zeros((1, 4), np.float32)})["output"].tolist() == [[0, 0, 0, 0]]
 
@@ -109,4 +110,4 @@ def test_a_timm_model_needs_no_samples(tmp_path):
 )
 def test_what_cannot_be_exported_is_explained(function, samples, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        export_module(Function(function), samples, tmp_path)
+        export_module(Function(function), samples, Scratch(tmp_path))

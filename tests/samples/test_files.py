@@ -53,15 +53,15 @@ def test_unreadable_texts_are_explained(name, content, message, tmp_path):
         read_texts(tmp_path / name)
 
 
-def test_a_long_file_is_thinned_but_keeps_its_longest_text_cut_to_the_limit(tmp_path):
+def test_every_text_of_a_long_file_is_used_and_the_longest_is_cut_to_the_limit(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(["ab"] * 101 + ["long " * 99] + ["cd"] * 200))
     preprocessor = Preprocessor(tiny_models.bert(tmp_path / "model"))
 
-    with pytest.warns(match="Using 64 of the 302"):
-        batches = file_batches([tmp_path / "a.txt"], preprocessor, "text", generates=False)
+    batches = file_batches([tmp_path / "a.txt"], preprocessor, "text", generates=False)
 
-    assert sum(len(batch["input_ids"]) for batch in batches) == 64
+    assert sum(len(batch["input_ids"]) for batch in batches) == 302
     assert max(batch["input_ids"].shape[1] for batch in batches) == 120
+    assert batches[-1].origin.name == f"texts 301 to 302 of {tmp_path / 'a.txt'}"
 
 
 def test_sound_is_mixed_to_mono_and_resampled(tmp_path):

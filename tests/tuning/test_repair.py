@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import onnx_fp16
 from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, progress, verify
 from onnx_fp16.report.text import summary
 from tests.kit import dense, matrix, normal, parse, runs_in, stored
@@ -161,15 +162,39 @@ def test_a_small_weight_of_a_repaired_node_is_stored_in_fp16_if_that_is_enough(c
     assert stored(model)["offsets"].dtype == np.float16
 
 
-@pytest.mark.parametrize(("gains", "is_warned"), [((1, 12), True), ((12, 12), False)])
-def test_a_model_that_amplifies_errors_on_some_samples_is_warned_of(convert, gains, is_warned):
+def amplifier():
+    """Each row's `gain` says how much the Sin at the end amplifies the errors of all layers."""
     lines = [f"a{n} = MatMul(h{n}, w{n}) h{n + 1} = Tanh(a{n})" for n in range(12)]
-    text = f"(float[N,48] h0, float gain) => (float[N,48] y) {{ {' '.join(lines)} g = Mul(h12, gain) y = Sin(g) }}"
-    source = parse(text, **{f"w{n}": matrix(seed=n) * 1.5 for n in range(12)})
-    feeds = [{"h0": normal(16, 48, seed=seed), "gain": np.array(gain, np.float32)} for seed, gain in enumerate(gains)]
-    _, report = convert(source, feeds, probes=False, holdout=0)
+    text = f"(float[N,48] h0, float[N,1] gain) => (float[N,48] y) {{ {' '.join(lines)} g = Mul(h12, gain) y = Sin(g) }}"
+    return parse(text, **{f"w{n}": matrix(seed=n) * 1.5 for n in range(12)})
+
+
+def with_gains(gains, seed=0):
+    return [{"h0": normal(len(gains), 48, seed=seed), "gain": np.array(gains, np.float32)[:, None]}]
+
+
+def test_a_model_that_amplifies_errors_on_some_rows_gets_room_for_worse_rows(convert):
+    model, report = convert(amplifier(), with_gains([0.5] * 44 + [8] * 4), probes=False, holdout=0)
+
+    assert any("amplifies rounding errors" in note for note in report.notes)
+    assert onnx_fp16.verify(amplifier(), model, samples=with_gains([16] * 32, seed=1)).verdict == "passed"
+
+
+def test_the_looser_tolerance_that_the_summary_offers_needs_no_repair(convert):
+    feeds = with_gains([0.5] * 44 + [8] * 4)
+    _, report = convert(amplifier(), feeds, probes=False, holdout=0)
+    (offered,) = re.findall(r"With --tolerance ([\d.]+), no repair", " ".join(report.notes))
+
+    _, looser = convert(amplifier(), feeds, probes=False, holdout=0, tolerance=float(offered))
+
+    assert (looser.verdict, looser.repair_runs, looser.fp16_weight_share) == ("passed", 0, 1)
+
+
+def test_a_model_whose_rows_are_all_alike_gets_no_such_room(convert):
+    _, report = convert(amplifier(), with_gains([12] * 48), probes=False, holdout=0)
+
     assert report.repair_runs
-    assert any("amplifies a rounding error" in warning for warning in report.warnings) == is_warned
+    assert not any("amplifies" in note for note in report.notes)
 
 
 def test_a_margin_that_is_too_costly_is_given_up_only_in_part(convert):

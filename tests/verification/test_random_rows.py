@@ -34,7 +34,11 @@ class Kind:
         models = [parse(f"{head} {{ {start} {self.body} }}", **self.stored) for start in starts]
         feeds = [{"x": x[at : at + batch], "fault": fault[at : at + batch]} for at in range(0, len(x), batch)]
         try:
-            report = verify(*models, OptimizationConfig(provider="simulated", input_roles={"*": "data"}, **self.settings), samples=feeds)
+            report = verify(
+                *models,
+                OptimizationConfig(provider="simulated", input_roles={"*": "data"}, **self.settings),
+                samples=feeds,
+            )
         except VerificationError as error:
             report = error.report
         assert report.rows == len(x)

@@ -1,10 +1,9 @@
 """Loads a pipeline, and has it draw."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -16,6 +15,7 @@ from onnx_fp16.export.diffusion.parts import Arguments, Listener, Part, parts_of
 from onnx_fp16.libraries import explained, quietly
 from onnx_fp16.runtime.feeds import RunModel
 from onnx_fp16.samples.builtin import photographs
+from onnx_fp16.samples.given import GivenForFolder
 from onnx_fp16.samples.readers import tables, texts
 from onnx_fp16.storage.folder import ModelFolder
 
@@ -25,9 +25,9 @@ _MOST_PROMPTS = 4
 _PROMPTS = ("A lighthouse on a rocky coast at dusk, photograph", "a red fox in deep snow, bright watercolour")
 
 
-def prompts_from(given: Sequence[Any] | None) -> list[str]:
+def prompts_from(given: GivenForFolder | None) -> list[str]:
     """The first texts in the user's files, or else the built-in ones."""
-    paths = [item for item in given or () if isinstance(item, Path)]
+    paths = given.files if given else []
     if others := [path for path in paths if path.suffix.lower() not in texts.SUFFIXES]:
         raise InputError(f"{others[0]} is no sample for a pipeline. Give prompts in a .txt file, or .npz feeds.")
     found = [text if isinstance(text, str) else text[0] for path in paths for text in tables.read_texts(path)]

@@ -1,7 +1,7 @@
 """Exports each part of a pipeline, with samples that were recorded in real denoising runs."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,16 @@ from onnx_fp16.export.tracing import Exported
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.feeds import Feed, spread
 from onnx_fp16.samples.for_folder import FolderSamples
-from onnx_fp16.samples.given import as_feed
+from onnx_fp16.samples.given import GivenForFolder
 from onnx_fp16.samples.graph_file import GraphFile, describe
+from onnx_fp16.samples.lazy_feeds import with_origin_of
 from onnx_fp16.storage.folder import ModelFolder
 
 _SAMPLES_OF_A_PART = 6
 
 
 def export_pipeline(
-    folder: ModelFolder, config: OptimizationConfig, given: Sequence[Any] | None, target: Path
+    folder: ModelFolder, config: OptimizationConfig, given: GivenForFolder | None, target: Path
 ) -> tuple[dict[Path, float | None], FolderSamples]:
     """Write `PART/model.onnx` into `target`, and give each file's error against torch and its samples."""
     folder.refuse_pickles()
@@ -42,9 +43,9 @@ def export_pipeline(
     if not config.verify:
         return dict.fromkeys(exported), FolderSamples()
     note = f"The samples come from denoising {len(prompts)} prompts in {STEPS} steps; --samples takes your own prompts."
-    samples = FolderSamples(feeds, note)
+    samples = FolderSamples(dict(feeds), note)
     errors = errors_against_torch(exported, samples)
-    _add_given_feeds([as_feed(item) for item in given or () if isinstance(item, Mapping)], feeds)
+    _add_given_feeds(given.feeds if given else [], feeds)
     return errors, samples
 
 
@@ -69,7 +70,7 @@ def _trace(part: Part, arguments: Arguments, feeds: list[Feed]) -> Exported:
     return trace_with_free_picture(computation, example, axes, next(iter(example)), sizes)
 
 
-def _add_given_feeds(given: Sequence[Feed], feeds: dict[Path, list[Feed]]) -> None:
+def _add_given_feeds(given: Iterable[Feed], feeds: dict[Path, list[Feed]]) -> None:
     graphs = [GraphFile(path) for path in feeds]
     for feed in given:
         fitting = [graph for graph in graphs if set(graph.inputs) == set(feed)]
@@ -77,4 +78,4 @@ def _add_given_feeds(given: Sequence[Feed], feeds: dict[Path, list[Feed]]) -> No
             taken = "; ".join(f"{graph.path.parent.name} takes {', '.join(graph.inputs)}" for graph in graphs)
             raise InputError(f"A sample with {describe(feed)} fits no graph: {taken}.")
         for graph in fitting:
-            feeds[graph.path].append(graph.feed(feed))
+            feeds[graph.path].append(with_origin_of(feed, graph.feed(feed)))

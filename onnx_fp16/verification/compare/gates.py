@@ -188,7 +188,12 @@ def _parts(compared: Compared, axis: int, channels: Channels) -> Iterator[Findin
     for part in channels.parts:
         figures = np.sqrt(ratio(errors[:, part].sum(-1), sizes[:, part].sum(-1)))
         named = f"channel {part[0]}" if len(part) == 1 else f"the {len(part):,} channels like channel {part[-1]}"
-        yield Finding(figures / _PART, _part_cause(f"{named} of its axis {axis}", figures))
+        yield Finding(figures / _PART, _part_cause(f"{named} of {_axis_name(axis)}", figures))
+
+
+def _axis_name(axis: int) -> str:
+    """Axes count from the end here, since an output's rows have been moved to the front."""
+    return "its last axis" if axis == -1 else f"axis {-axis} from its end"
 
 
 def _part_cause(named: str, figures: np.ndarray) -> Callable[[int], str]:
