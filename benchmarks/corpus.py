@@ -61,12 +61,12 @@ def converting(folder: Path, target: Path, *flags: str | Path) -> Command:
     ]
 
 
-def judged(folder: Path, converted: Path, *flags: str) -> dict[str, Any]:
+def judged(folder: Path, converted: Path, *flags: str, pattern: str = "eval_*.npz") -> dict[str, Any]:
     """The report of `verify` on the samples that no conversion has seen. Without one, why there is none."""
     path = converted.with_suffix(".json")
     path.unlink(missing_ok=True)
     provider = () if "--provider" in flags else ("--provider", "simulated")
-    options: Command = [*provider, *flags, "--report", path, "--samples", *sorted(folder.glob("eval_*.npz"))]
+    options: Command = [*provider, *flags, "--report", path, "--samples", *sorted(folder.glob(pattern))]
     command: Command = [*ONNX_FP16, "verify", folder / "model.onnx", converted, *options]
     finished = subprocess.run(command, capture_output=True, text=True, check=False)
     return json.loads(path.read_text()) if path.exists() else {"problem": last_line(finished.stderr)}

@@ -99,9 +99,8 @@ class Search:
                 "The model amplifies rounding errors far more on some rows than on others. So repair left room for "
                 f"rows that are {comparison.headroom:.0f} times worse than any that it saw."
             )
-        needed = max(each.needed for each in comparison.measurements if each.is_binding) * max(
-            comparison.headroom, 1 / AIM
-        )
+        worst = max(each.needed for each in comparison.measurements if each.is_binding)
+        needed = worst * max(comparison.headroom, 1 / AIM)
         if needed < 1:
             sizes = {name: stored.size for name, stored in unrepaired.graph.planner.flow.stored.items()}
             share = sum(sizes.get(name, 0) for name in unrepaired.plan.half_tensors) / max(sum(sizes.values()), 1)

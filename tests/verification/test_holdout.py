@@ -1,12 +1,15 @@
 """Rows that the search never saw say how often later rows will miss."""
 
+import re
+
 import numpy as np
 import pytest
 
-from onnx_fp16 import OptimizationConfig, VerificationError, verify
+from onnx_fp16 import OptimizationConfig, VerificationError, optimize, verify
 from onnx_fp16.report.html import render
 from onnx_fp16.report.text import summary
 from onnx_fp16.verification.holdout import bound, rows_needed
+from tests.export import tiny_models
 from tests.kit import dense, matrix, normal, parse, runs_in
 
 
@@ -99,3 +102,27 @@ def test_no_rate_allows_a_nan():
 def test_a_generator_of_many_rows_is_taken_whole(convert):
     report = convert(dense()[0], ({"x": normal(10, 48, seed=seed)} for seed in range(200)), max_miss_rate=0.01)[1]
     assert (report.rows, report.unseen.rows) == (2000, 1000)
+
+
+def test_the_texts_of_one_file_stay_on_one_side_and_the_worst_is_named_by_its_place(tmp_path):
+
+    for name, count in (("a", 50), ("b", 50)):
+        (tmp_path / f"{name}.txt").write_text("\n".join(f"{name} {'c ' * n}" for n in range(count)))
+    folder = tiny_models.bert(tmp_path / "model").path
+
+    result = optimize(folder, tmp_path / "out", samples=[tmp_path / "a.txt", tmp_path / "b.txt"])
+
+    (report,) = result.graphs.values()
+    assert (report.rows, report.unseen.rows) == (100, 50)
+    sides = {(re.fullmatch(r"texts \d+ to \d+ of .*(.)\.txt", row.sample)[1], row.unseen) for row in report.worst_rows}
+    assert len(sides) == len(dict(sides))
+
+
+def test_the_steps_of_a_decoder_on_one_prompt_count_as_one_row(tmp_path):
+
+    (tmp_path / "a.txt").write_text("\n".join(f"a b {'c ' * n}" for n in range(24)))
+    folder = tiny_models.llama(tmp_path / "model").path
+
+    (report,) = optimize(folder, tmp_path / "out", samples=tmp_path / "a.txt").graphs.values()
+
+    assert (report.sample_count, report.rows, report.unseen.rows) == (12, 24, 12)
