@@ -17,11 +17,12 @@ from onnx import ModelProto
 from onnxconverter_common.float16 import DEFAULT_OP_BLOCK_LIST
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import InputError, suggestion, warn
+from onnx_fp16.errors import CannotBeRun, InputError, suggestion, warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.io import cache_pairs, feedable_inputs
+from onnx_fp16.pipeline.check import NOTHING_SHOWN
 from onnx_fp16.pipeline.stages import convert_graph
 from onnx_fp16.pipeline.workspace import Workspace, open_workspace
 from onnx_fp16.report import Report
@@ -61,7 +62,7 @@ def convert_float_to_float16(
     node_block_list: Iterable[str] | None = None,
     check_fp16_ready: bool = True,
 ) -> ModelProto:
-    """An fp16 copy of `model`, planned by the static rules. Nothing is run, and so nothing is verified.
+    """An fp16 copy of `model`, which has been measured, repaired and checked on synthetic input.
 
     `keep_io_types` may list the inputs and outputs to keep. Weights are rounded and never clamped, and
     no shapes are inferred, so the two limits and `disable_shape_infer` change nothing.
@@ -69,7 +70,7 @@ def convert_float_to_float16(
     _require_proto(model)
     _warn_of_clamping(min_positive_val, max_finite_val)
     with _opened(model, keep_io_types, op_block_list, node_block_list, check_fp16_ready) as (workspace, source):
-        return _converted(workspace, source)[0]
+        return _checked_on_synthetic_input(workspace, source, keep_io_types)
 
 
 def convert_float_to_float16_model_path(
@@ -81,7 +82,7 @@ def convert_float_to_float16_model_path(
     """As `convert_float_to_float16`, for a file of any size. Only the fp16 weights are held in memory."""
     _warn_of_clamping(min_positive_val, max_finite_val)
     with _opened(model_path, keep_io_types) as (workspace, source):
-        return _converted(workspace, source)[0]
+        return _checked_on_synthetic_input(workspace, source, keep_io_types)
 
 
 def auto_convert_mixed_precision(
@@ -103,7 +104,7 @@ def auto_convert_mixed_precision(
     check = _Check([value.name for value in model.graph.output], validate_fn, rtol, atol)
     with _opened(model, keep_io_types) as (workspace, source):
         functions = {name: partial(check.take, name) for name in check.names}
-        config = replace(workspace.config, verify=True, tolerance=_UNIT, output_tolerances=functions)
+        config = replace(workspace.config, tolerance=_UNIT, output_tolerances=functions)
         converted, report = _converted(replace(workspace, config=config), source, feed_dict)
     if report.verdict == "failed":
         raise InputError(f"validation failed for final fp16 model. {_why(report, keep_io_types)}")
@@ -133,7 +134,7 @@ def _opened(
     check_fp16_ready: bool = True,
 ) -> Iterator[tuple[Workspace, Loaded]]:
     """A workspace that is set up as the library's arguments ask, and its source."""
-    with open_workspace(OptimizationConfig(verify=False, optimization_level=0)) as workspace:
+    with open_workspace(OptimizationConfig(optimization_level=0)) as workspace:
         source = load(model, workspace.scratch)
         flow = Flow(canonicalise(source).model)
         if check_fp16_ready and FLOAT16.tensor_type in map(flow.types.get, walk.defined_names(flow.model.graph)):
@@ -177,15 +178,32 @@ def _converted(
     workspace: Workspace, source: Loaded, feed: Mapping[str, Any] | None = None
 ) -> tuple[ModelProto, Report]:
     path = workspace.scratch.folder / "converted.onnx"
-    report = convert_graph(workspace, source, [feed] if workspace.config.verify else None, path).report
+    report = convert_graph(workspace, source, None if feed is None else [feed], path).report
     return in_memory(load(path, workspace.scratch).model), report
+
+
+def _checked_on_synthetic_input(workspace: Workspace, source: Loaded, keep_io_types: object) -> ModelProto:
+    try:
+        converted, report = _converted(workspace, source)
+    except CannotBeRun as error:
+        cause = str(error).partition(". ")[0]
+        warn(f"The result is unverified, and may overflow. {cause}. auto_convert_mixed_precision takes a real input.")
+        return _converted(replace(workspace, config=replace(workspace.config, verify=False)), source)[0]
+    if report.failures == [NOTHING_SHOWN]:
+        warn("The result is unverified: synthetic input gave no output. Try auto_convert_mixed_precision.")
+    elif report.failures:
+        raise InputError(f"The fp16 model could not be mended. {report.failures[0]}{_advice(keep_io_types)}")
+    return converted
 
 
 def _why(report: Report, keep_io_types: object) -> str:
     if not report.outputs:  # It did not run.
         return " ".join(report.failures)
-    advice = "" if keep_io_types is True else " Rounding the inputs and outputs can be enough: try keep_io_types=True."
-    return f"No choice of nodes to keep in fp32 was found that passes.{advice}"
+    return f"No choice of nodes to keep in fp32 was found that passes.{_advice(keep_io_types)}"
+
+
+def _advice(keep_io_types: object) -> str:
+    return "" if keep_io_types is True else " Rounding the inputs and outputs can be enough: try keep_io_types=True."
 
 
 class _Check:

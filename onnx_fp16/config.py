@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
+import shlex
 import sys
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from functools import cache, wraps
 from pathlib import Path
@@ -25,6 +26,7 @@ _Class = TypeVar("_Class")
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}  # bfloat16 has three bits fewer.
 _ROLES = ("mask", "positions", "length", "ids", "image", "audio", "state", "data")
+_RUNNING_CODE = ("op_libraries", "trust_remote_code")
 _OTHER_SPELLINGS = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
@@ -102,6 +104,7 @@ class OptimizationConfig:
     save_plan: _Text | None = None
     plan: _Text | None = None
     revision: _Text | None = None
+    tf32: _Flag = True
     strict: _Flag = False
     holdout: Annotated[float, Meta(ge=0, lt=1, description="a share from 0 to under 1, such as 0.5")] | None = None
     max_miss_rate: Annotated[float, Meta(gt=0, lt=1, description="a share between 0 and 1, such as 0.01")] | None = None
@@ -121,6 +124,7 @@ class OptimizationConfig:
         """Read a TOML or JSON file whose keys are the field names, or optimum's `ort_config.json`.
 
         The `overrides` take the place of the file's settings. A table among them is added to the file's.
+        A setting that runs code is taken only if the `overrides` give it too.
         """
         files.note_read(path)
         try:
@@ -132,6 +136,7 @@ class OptimizationConfig:
                 if key not in _kinds():
                     raise InputError(f"unknown key {key!r}.{suggestion(key, _kinds())}")
             own = cls(**named)
+            _refuse_code(own, overrides)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         tables = {name: {**getattr(own, name), **overrides[name]} for name in overrides.keys() & _TABLE_ENTRIES}
@@ -175,8 +180,61 @@ def by_glob(table: Mapping[str, Any], name: str, default: Any = None) -> Any:
 
 def unmatched(setting: str, globs: Iterable[str], what: str, names: Collection[str]) -> list[str]:
     """A sentence for each of the setting's globs that matches none of the names."""
-    idle = (glob for glob in globs if not any(matches(name, [glob]) for name in names))
+    idle = (glob for glob in globs if not matching([glob], names))
     return [f"{setting}: no {what} matches {glob!r}.{suggestion(glob, names)}" for glob in idle]
+
+
+def refuse_unknown_names(config: OptimizationConfig, inputs: Collection[str], outputs: Collection[str]) -> None:
+    """A mistyped name would drop a part of the check in silence."""
+    problems = unmatched("--keep-output", config.keep_outputs, "output", outputs)
+    problems += unmatched("output_tolerances", config.output_tolerances, "output", outputs)
+    problems += unmatched("input_roles", config.input_roles, "input", inputs)
+    if problems:
+        raise InputError(problems[0])
+
+
+def for_each_graph(
+    config: OptimizationConfig, graphs: Sequence[tuple[Sequence[str], Sequence[str]]]
+) -> list[OptimizationConfig]:
+    """For the inputs and outputs of each graph of a model, the settings with only the globs that match there.
+
+    So a graph none of whose outputs is named keeps them all, as the encoder does that a decoder needs.
+    """
+    refuse_unknown_names(
+        config, [n for inputs, _ in graphs for n in inputs], [n for _, outputs in graphs for n in outputs]
+    )
+    return [
+        replace(
+            config,
+            keep_outputs=matching(config.keep_outputs, outputs),
+            output_tolerances={
+                key: config.output_tolerances[key] for key in matching(config.output_tolerances, outputs)
+            },
+            input_roles={key: config.input_roles[key] for key in matching(config.input_roles, inputs)},
+        )
+        for inputs, outputs in graphs
+    ]
+
+
+def matching(globs: Iterable[str], names: Collection[str]) -> list[str]:
+    return [glob for glob in globs if any(matches(name, [glob]) for name in names)]
+
+
+def _refuse_code(own: OptimizationConfig, overrides: Mapping[str, Any]) -> None:
+    """A config file may have come with a model, so reading it must not run code that the caller has not asked for."""
+    asked = OptimizationConfig(**{name: overrides[name] for name in overrides.keys() & _RUNNING_CODE})
+    flags = []
+    if own.op_libraries and set(map(os.path.abspath, own.op_libraries)) != set(
+        map(os.path.abspath, asked.op_libraries)
+    ):
+        flags += [word for path in own.op_libraries for word in ("--op-library", path)]
+    if own.trust_remote_code and not asked.trust_remote_code:
+        flags.append("--trust-remote-code")
+    if flags:
+        raise InputError(
+            f"it sets {' and '.join(name for name in _RUNNING_CODE if getattr(own, name))}, which would run code. "
+            f"If you trust that code, also give {shlex.join(flags)}, or in Python the same value to from_file."
+        )
 
 
 def _parse(path: Path) -> dict[str, Any]:

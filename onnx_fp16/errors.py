@@ -43,6 +43,10 @@ class Stalled(RunError):
     """A run was stopped at its time limit."""
 
 
+class CannotBeRun(InputError):
+    """No input can be made for the fp32 model, or onnxruntime does not run it. It can still be converted unverified."""
+
+
 class OutOfMemory(InputError):
     """This machine has too little memory for a run. That says nothing about the model, so it is never a verdict."""
 

@@ -13,7 +13,7 @@ from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.interface.conform import conform
 from onnx_fp16.pipeline import verify
 from onnx_fp16.pipeline.workspace import checked_config, open_workspace
-from onnx_fp16.precision.census import fp32_weights, half_type_of, weights
+from onnx_fp16.precision.census import fp32_weights, half_type_of, weights, why_attributes_stay
 from onnx_fp16.report.text import size_text
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.runner import Runner
@@ -51,6 +51,10 @@ def _fp32_weight_lines(model: ModelSource, globs: list[str]) -> Iterator[str]:
         yield from (f"  {size_text(4 * weight.size):>9}  {weight.name!r}" for weight in left[:_LISTED])
     if len(left) > _LISTED:
         yield f"  and {len(left) - _LISTED} smaller ones"
+    if cause := why_attributes_stay(left):
+        yield f"{cause} `allow` takes their names."
+    elif left:
+        yield "The report of `optimize` says why each stayed. --weights-precision float16 stores all of them in fp16."
 
 
 def assert_outputs_close(

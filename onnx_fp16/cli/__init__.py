@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from onnx_fp16.cli.optimize import optimize
 from onnx_fp16.cli.options import spread_lists
 from onnx_fp16.cli.terminal import flush_stderr, reopen_closed_streams, reporting_errors
 from onnx_fp16.cli.verify import verify
+from onnx_fp16.environment import NO_TELEMETRY
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -64,5 +66,6 @@ def main() -> None:
 
 def run() -> None:
     """The command as a process. It spares Python the search for garbage as it ends, which takes a noticeable time."""
+    os.environ.update(NO_TELEMETRY)
     atexit.register(gc.freeze)
     main()

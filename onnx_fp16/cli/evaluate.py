@@ -24,7 +24,9 @@ _METRICS = (
 )
 
 
-@options.with_settings("fp16", "provider", "target", "op_libraries", "input_roles", "revision")
+@options.with_settings(
+    "fp16", "provider", "target", "tf32", "op_libraries", "input_roles", "revision", "trust_remote_code"
+)
 def evaluate(
     flags: options.Flags,
     model: options.Model,

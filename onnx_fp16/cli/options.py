@@ -19,6 +19,7 @@ _PANELS: dict[str, dict[str, tuple[str, str]]] = {
     "Where the model will run": {
         "target": ("--target NAME", "Where the file will run: cuda, tensorrt or webgpu."),
         "half_type": ("--half-type TYPE", "The 16-bit type: float16 or bfloat16."),
+        "tf32": ("--tf32/--no-tf32", "The GPU rounds fp32 products to TF32, as it does unless it is told not to."),
         "optimization_level": ("--level N", "Graph optimisation: 0 none, 1 standard ONNX, 2 fused operators."),
         "opset": ("--opset N", "Export at this opset, or raise a file to it."),
         "op_libraries": ("--op-library PATH", "A library of custom operators. Repeatable."),

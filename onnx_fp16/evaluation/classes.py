@@ -12,7 +12,7 @@ import numpy as np
 from onnx_fp16.errors import InputError, suggestion, warn
 from onnx_fp16.evaluation.padding.fill import IGNORED
 
-_PLACEHOLDER = re.compile(r"LABEL_\d+")
+PLACEHOLDER = re.compile(r"LABEL_\d+")
 _TRUTH = {"false": 0, "true": 1}
 
 
@@ -21,8 +21,8 @@ class Classes:
         """`count` is None if the model gives a class and no scores. `order` stands in for missing `names`."""
         self.count = count
         self._names = dict(names) if count in (None, len(names)) else {}
-        is_unnamed = all(map(_PLACEHOLDER.fullmatch, self._names.values()))
-        is_numbered = all(name.isdecimal() or _PLACEHOLDER.fullmatch(name) for name in order)
+        is_unnamed = all(map(PLACEHOLDER.fullmatch, self._names.values()))
+        is_numbered = all(name.isdecimal() or PLACEHOLDER.fullmatch(name) for name in order)
         if is_unnamed and len(order) == count and not is_numbered:
             self._names = dict(enumerate(order))
             warn(f"The model names no classes, so the folders count in alphabetical order: {order[0]!r} is class 0.")
@@ -34,7 +34,7 @@ class Classes:
 
     def name(self, number: int) -> int | str:
         name = self._names.get(number)
-        return number if name is None or _PLACEHOLDER.fullmatch(name) else name
+        return number if name is None or PLACEHOLDER.fullmatch(name) else name
 
     def numbers(self, labels: np.ndarray, places: Sequence[str]) -> np.ndarray:
         """`labels` has a row for each place."""

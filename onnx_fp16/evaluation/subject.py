@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.config import OptimizationConfig, for_each_graph
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.export.work_list import work_list
 from onnx_fp16.graph.canonical import canonicalise
@@ -18,6 +18,7 @@ from onnx_fp16.interface import Interface
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import weight_shares, weights
 from onnx_fp16.report.data import HALF_LABELS
+from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.fetch import is_folder_source, open_folder
@@ -109,10 +110,11 @@ def open_subject(model: Any, workspace: Workspace) -> Subject:
         jobs = work_list(folder, workspace.config, None, workspace.scratch)
         parts = [Subject(folder.name, load(job.path, workspace.scratch), job.config, half, folder) for job in jobs]
     else:
-        parts = []
-        for path in _encoder_and_decoder(folder) or [_graph_in(folder)]:
-            name = f"{folder.name.rstrip('/')}/{path.relative_to(folder.path).as_posix()}"
-            parts.append(Subject(name, load(path, workspace.scratch), workspace.config, half, folder))
+        graphs, parts = [GraphFile(path) for path in _encoder_and_decoder(folder) or [_graph_in(folder)]], []
+        configs = for_each_graph(workspace.config, [(graph.inputs, graph.outputs) for graph in graphs])
+        for graph, config in zip(graphs, configs, strict=True):
+            name = f"{folder.name.rstrip('/')}/{graph.path.relative_to(folder.path).as_posix()}"
+            parts.append(Subject(name, load(graph.path, workspace.scratch), config, half, folder))
     *encoder, subject = parts
     subject.encoder = encoder[0] if encoder else None
     return subject

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import InputError, warn
+from onnx_fp16.errors import InputError
 from onnx_fp16.report.data import HALF_LABELS
-from onnx_fp16.storage.folder import ModelFolder
+from onnx_fp16.storage.companions import companions, left_behind
+from onnx_fp16.storage.folder import ModelFolder, is_fp32_graph
 from onnx_fp16.storage.staging import copy_model
 
+_LISTED = 8
 _GRAPHS = PurePosixPath("onnx")
 _MAIN_GRAPH = "onnx/model_fp16.onnx"
 _SENTENCE_GRAPH = "onnx/model.onnx"
@@ -39,10 +41,7 @@ def possible_names(name: str) -> list[str]:
 
 def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], config: OptimizationConfig) -> None:
     """Put beside the converted `graphs` all that their users' libraries read."""
-    needs_code = config.trust_remote_code or "auto_map" in folder.config
-    for file in folder.companions():
-        if file.suffix == ".py" and not needs_code:
-            continue
+    for file in companions(folder):
         (staging / file).parent.mkdir(parents=True, exist_ok=True)
         try:
             # Byte for byte: saved again by a newer library, they crash an older one.
@@ -73,14 +72,35 @@ def _finish_pipeline(folder: ModelFolder, staging: Path) -> None:
     (staging / "model_index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
-def warn_of_leftovers(out: Path, folder: ModelFolder, graphs: Sequence[str]) -> None:
+def note_on_what_is_left_behind(folder: ModelFolder) -> list[str]:
+    names = [file.as_posix() for file in left_behind(folder)]
+    more = f", and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    listed = ", ".join(names[:_LISTED]) + more
+    return [f"Left behind, since no library reads them to load the model: {listed}."] if names else []
+
+
+def expected_graphs(folder: ModelFolder, config: OptimizationConfig) -> list[str]:
+    """The names that the folder's graphs may get, as far as that is known before any export."""
+    if folder.is_pipeline:
+        sources = [f"{part}/model.onnx" for part in (*folder.components, "vae_decoder", "vae_encoder")]
+    elif folder.has_checkpoint:
+        sources = ["model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"]
+    else:
+        sources = [path.relative_to(folder.path).as_posix() for path in folder.all_graphs() if is_fp32_graph(path.name)]
+    return [graph_name(PurePosixPath(source), config) for source in sources]
+
+
+def refuse_leftovers(out: Path, folder: ModelFolder, graphs: Sequence[str]) -> None:
     """optimum takes a file with the plain name, wherever it lies, before one with a suffix."""
     plain = {f"{_plain(Path(graph).stem)}.onnx" for graph in graphs}
     written = {*graphs, _SENTENCE_GRAPH} if _needs_sentence_copy(folder, graphs) else graphs
     for path in sorted(out.rglob("*.onnx")):
         relative = path.relative_to(out).as_posix()
         if path.name in plain and relative not in written and not relative.startswith("."):
-            warn(f"{path} is left from before, and optimum would load it instead of the new graph. Remove it.")
+            raise InputError(
+                f"{path} is left from before, and optimum would load it instead of the new graph. "
+                "Move it away, or choose another folder."
+            )
 
 
 def _needs_sentence_copy(folder: ModelFolder, graphs: Sequence[str]) -> bool:

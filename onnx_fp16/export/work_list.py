@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from onnx_fp16.config import OptimizationConfig, matches, unmatched
+from onnx_fp16.config import OptimizationConfig, for_each_graph, matching
 from onnx_fp16.errors import InputError, VerificationError, warn
 from onnx_fp16.export import layout
 from onnx_fp16.graph.io import PAST, PRESENT
@@ -51,20 +50,17 @@ def work_list(
         if config.task:
             warn(f"{folder.name} is already exported, so the task {config.task!r} has no effect.")
     graphs = [GraphFile(path) for path in errors]
-    outputs, inputs = [name for g in graphs for name in g.outputs], [name for g in graphs for name in g.inputs]
-    if problems := unmatched("--keep-output", config.keep_outputs, "output of any graph", outputs):
-        raise InputError(problems[0])
-    warn(*unmatched("input_roles", config.input_roles, "input of any graph", inputs))
+    configs = for_each_graph(config, [(graph.inputs, graph.outputs) for graph in graphs])
     if config.verify and given and not folder.is_pipeline:
         samples = given_samples(given, graphs, preprocessor, scratch)
     elif config.verify and not folder.has_checkpoint:
         samples = default_samples(graphs, preprocessor, scratch)
 
     if samples.note or samples.synthetic:  # Rows of our own say nothing about the user's traffic.
-        config = replace(config, holdout=0.0)
+        configs = [replace(each, holdout=0.0) for each in configs]
 
     jobs = []
-    for graph in graphs:
+    for graph, own in zip(graphs, configs, strict=True):
         relative = PurePosixPath(graph.path.relative_to(root).as_posix())
         feeds, error = samples.feeds.get(graph.path, []), errors[graph.path]
         notes = [] if error is None else [f"The fp32 export is within {error:.1e} of torch."]
@@ -73,7 +69,7 @@ def work_list(
                 path=graph.path,
                 name=layout.graph_name(relative, config),
                 label=folder.name if folder.has_checkpoint else f"{folder.name.rstrip('/')}/{relative}",
-                config=_for_graph(config, graph),
+                config=_with_half_io(own, graph),
                 feeds=feeds,
                 synthetic=samples.synthetic,
                 notes=[*notes, samples.note] if samples.note and feeds else notes,
@@ -106,22 +102,9 @@ def _export(
         raise VerificationError(FolderReport({name: report})) from error
 
 
-def _for_graph(config: OptimizationConfig, graph: GraphFile) -> OptimizationConfig:
-    """The settings with only those globs that match something of this graph.
-
-    So a graph none of whose outputs is named keeps them all, as the encoder does that a decoder needs.
-    """
-
-    def matching(globs: Iterable[str], names: list[str]) -> list[str]:
-        return [glob for glob in globs if any(matches(name, [glob]) for name in names)]
-
-    # What one step hands to the next is fp16 on both sides, so that no token pays for casting it.
+def _with_half_io(config: OptimizationConfig, graph: GraphFile) -> OptimizationConfig:
+    """What one step hands to the next is fp16 on both sides, so that no token pays for casting it."""
     handed_on = [f"{PAST}.*", f"{PRESENT}.*"] if config.fp16 else []
     if config.output_dtype == config.half_type:
         handed_on.append("encoder_hidden_states")
-    return replace(
-        config,
-        half_io=(*config.half_io, *matching(handed_on, graph.inputs + graph.outputs)),
-        keep_outputs=matching(config.keep_outputs, graph.outputs),
-        input_roles={glob: config.input_roles[glob] for glob in matching(config.input_roles, graph.inputs)},
-    )
+    return replace(config, half_io=(*config.half_io, *matching(handed_on, graph.inputs + graph.outputs)))

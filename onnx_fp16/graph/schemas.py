@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import subprocess
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import ModelProto, NodeProto
 
+from onnx_fp16 import environment
+from onnx_fp16.errors import InputError
 from onnx_fp16.graph import walk
 
 
@@ -69,27 +75,26 @@ def _signature(domain: str, op_type: str, version: int) -> Signature | None:
             tuple(Formal(f.name, f.type_str if f.is_homogeneous else None, frozenset(f.types)) for f in formals)
             for formals in (schema.inputs, schema.outputs)
         )
-        return Signature(schema.since_version, inputs, outputs, _attributes(schema), schema)
-    revisions = [s for s in _runtime_schemas().get((domain, op_type), []) if s.since_version <= version]
-    if not revisions:
-        return None
-    latest = max(revisions, key=lambda revision: revision.since_version)
-    inputs, outputs = (
-        tuple(Formal(f.name, f.typeStr if f.isHomogeneous else None, frozenset(f.types)) for f in formals)
-        for formals in (latest.inputs, latest.outputs)
-    )
-    return Signature(latest.since_version, inputs, outputs, _attributes(latest), None)
-
-
-def _attributes(schema: Any) -> dict[str, tuple[int, bool]]:
-    return {name: (int(attribute.type), attribute.required) for name, attribute in schema.attributes.items()}
+        declared: dict[str, Any] = dict(schema.attributes)
+        attributes = {name: (int(each.type), each.required) for name, each in declared.items()}
+        return Signature(schema.since_version, inputs, outputs, attributes, schema)
+    revisions = [each for each in _runtime_signatures().get((domain, op_type), []) if each.version <= version]
+    return max(revisions, key=lambda revision: revision.version, default=None)
 
 
 @cache
-def _runtime_schemas() -> dict[tuple[str, str], list[Any]]:
-    from onnxruntime.capi import _pybind_state
-
-    schemas: dict[tuple[str, str], list[Any]] = {}
-    for schema in _pybind_state.get_all_operator_schema():
-        schemas.setdefault((schema.domain, schema.name), []).append(schema)
-    return schemas
+def _runtime_signatures() -> dict[tuple[str, str], list[Signature]]:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("dump_runtime_schemas.py"))]
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment.for_a_child(), check=False)
+    if ended.returncode:
+        cause = ended.stderr.strip().rpartition("\n")[2]
+        raise InputError(f"The model has operators that ONNX does not define, and onnxruntime does not start: {cause}")
+    found: dict[tuple[str, str], list[Signature]] = {}
+    for schema in json.loads(ended.stdout.splitlines()[-1]):
+        inputs, outputs = (
+            tuple(Formal(name, variable, frozenset(types)) for name, variable, types in schema[side])
+            for side in ("inputs", "outputs")
+        )
+        signature = Signature(schema["version"], inputs, outputs, schema["attributes"], None)
+        found.setdefault((schema["domain"], schema["name"]), []).append(signature)
+    return found

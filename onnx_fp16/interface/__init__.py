@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from onnx_fp16.config import unmatched
-from onnx_fp16.errors import warn
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.io import PAST, PRESENT, cache_pairs, feedable_inputs, has_word, required_inputs
 from onnx_fp16.graph.operators import MOVES
@@ -46,7 +44,6 @@ class Interface:
         self._declarations = ModelProto(ir_version=flow.model.ir_version)
         self._declarations.graph.input.extend(graph.input)
         self._declarations.graph.initializer.extend(TensorProto(name=v.name) for v in graph.input if v not in required)
-        warn(*unmatched("input_roles", roles, "input", [spec.name for spec in self.inputs]))
 
     @classmethod
     def of_arrays(cls, feed: Mapping[str, np.ndarray], outputs: Iterable[str]) -> Interface:

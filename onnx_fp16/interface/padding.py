@@ -8,27 +8,30 @@ runs along it. So a position counts as padding only if four things are shown, fo
 3. The output has that position. The change shows there, and so the axis is not another of the same length.
 4. The other positions are the real ones. With other data there, the output changes there.
 
-Whatever is not shown to be padding is judged like any other value.
+Some callers read such positions, so they too are judged, apart from those that have no right answer: where the fp32
+model gives NaN, or gives something else if its masks' constants have another size.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.interface.roles import Input, Role
-from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
+from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, spread
 
 Counted = dict[str, np.ndarray]
-"""By output: true where it is not padding, in a shape that broadcasts to it. An output without padding is left out."""
+"""By output: true where it is judged, in a shape that broadcasts to it. An output that is all judged is left out."""
 
 Example = tuple[Callable[[], Feed], Callable[[], Outputs]]
 """Functions that give a feed and the fp32 model's outputs for it, so that few need be in memory at a time."""
 
 _UNCHANGED = 1e-4  # As a share of an output's typical value. Masked sums may differ in their last bits.
+_MOST_SAMPLES = 8
 _POOLED = 0
 """Stands for the axis of an output that has none along the mask. Only a row that is all padding is padding there."""
 
@@ -69,7 +72,14 @@ class _Claim:
 class Padding:
     """What has been shown about a model's masks."""
 
-    def __init__(self, inputs: Sequence[Input], run: RunModel, samples: Sequence[Example]) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        run: RunModel,
+        samples: Sequence[Example],
+        run_with_other_masks: Callable[[Feed], Outputs | None] = lambda _: None,
+    ) -> None:
+        self._run_with_other_masks = run_with_other_masks
         self._axes: dict[_Claim, dict[str, int]] = {}
         """For each claim that holds, the axis along the mask of each output that it holds for."""
         for mask in (spec for spec in inputs if spec.role is Role.MASK and len(spec.shape) == 2):
@@ -84,14 +94,20 @@ class Padding:
 
     def counted(self, feed: Feed, outputs: Outputs) -> Counted:
         found: Counted = {}
+        with_other_masks = cache(partial(self._run_with_other_masks, feed))
         for claim, axes in self._axes.items():
             hidden = claim.hidden(feed)
             if hidden is None:
                 continue
             for name, axis in axes.items():
                 padding = _laid_over(hidden, outputs[name], axis)
-                if padding is not None and padding.any():
-                    found[name] = found.get(name, np.True_) & ~padding
+                if padding is None or not padding.any():
+                    continue
+                is_accidental = _differs(outputs[name], (with_other_masks() or outputs)[name], nan_counts=True)
+                within_a_position = tuple(at for at in range(1, padding.ndim) if at != axis)
+                excused = padding & is_accidental.any(within_a_position, keepdims=True)
+                if excused.any():
+                    found[name] = found.get(name, np.True_) & ~excused
         return found
 
 
@@ -134,9 +150,9 @@ def _test(claim: _Claim, run: RunModel, samples: Sequence[Example]) -> dict[str,
         real = {(name, axis): _laid_over(hidden, before[name], axis) for name, axis in possible}
         possible = {key for key, at in real.items() if at is not None and changes(before[key[0]], after[key[0]], ~at)}
 
-    # The model does ignore it, in every sample, and the output has those positions.
+    # The model does ignore it, in samples of all sizes, and the output has those positions.
     has_positions = set()
-    for hidden, load_feed, load_outputs in padded:
+    for hidden, load_feed, load_outputs in spread(padded, _MOST_SAMPLES):
         if not possible:
             break
         before, after = load_outputs(), run(claim.with_other_data(load_feed(), hidden))
@@ -168,9 +184,16 @@ def changes(before: np.ndarray, after: np.ndarray, where: np.ndarray, nan_counts
     if before.shape != after.shape:
         return True
     where = np.broadcast_to(where, before.shape)
-    before, after = before[where], after[where]
-    differs = before != after
-    if before.dtype.kind != "f" or not differs.any():
-        return bool(differs.any())
-    size = np.median(np.abs(np.nan_to_num(before[:: max(len(before) // 4096, 1)])))
-    return not np.allclose(before[differs], after[differs], _UNCHANGED, _UNCHANGED * size, equal_nan=not nan_counts)
+    return bool(_differs(before[where], after[where], nan_counts).any())
+
+
+def _differs(before: np.ndarray, after: np.ndarray, nan_counts: bool) -> np.ndarray:
+    if before.shape != after.shape:
+        return np.zeros(before.shape, bool)
+    differs = np.asarray(before != after)
+    if before.dtype.kind == "f" and differs.any():
+        size = np.median(np.abs(np.nan_to_num(before.reshape(-1)[:: max(before.size // 4096, 1)])))
+        differs[differs.copy()] = ~np.isclose(
+            before[differs], after[differs], _UNCHANGED, _UNCHANGED * size, not nan_counts
+        )
+    return differs

@@ -9,7 +9,8 @@ for in the graph, confirmed by the shapes on the samples, and counts as certain 
 - The output is the input times a factor below one, plus something new, as in a running average.
 - Its names agree, as `state` and `state_out` do, and the names or the graph speak of a state.
 
-Other pairs that keep much of their input are guesses. A guess can cause a warning, and never a failure.
+Other pairs that keep much of their input are guesses. Drift fails the check for those too, unless the user says that
+the input is only data.
 """
 
 from __future__ import annotations

@@ -62,7 +62,7 @@ def _synthetic(workspace: Workspace, model: Loaded, backend: Backend) -> tuple[l
     synthesiser = Synthesiser(flow, Interface(flow, workspace.config.input_roles), workspace.config.shapes)
     target = workspace.for_half_type(half_type_of(model.model)).target
     with _naming(model), replace(backend, target=target).open_reference(flow.model) as runner:
-        feed, _ = next(synthesiser.samples(runner.run))
+        feed = synthesiser.first(runner.run).feed
     shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in feed.items()]
     shown = ", ".join(shapes[:_SHOWN_INPUTS])
     if len(shapes) > _SHOWN_INPUTS:

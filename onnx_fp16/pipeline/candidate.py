@@ -8,6 +8,7 @@ from onnx import ModelProto
 
 from onnx_fp16.pipeline.optimised import Optimised
 from onnx_fp16.pipeline.workspace import Workspace
+from onnx_fp16.precision import split_products
 from onnx_fp16.precision.apply import apply_plan
 from onnx_fp16.precision.onnxconverter import apply_with_library
 from onnx_fp16.precision.plan import Findings, Plan
@@ -24,10 +25,17 @@ class Candidate:
     """What the search measured of it, if it has."""
 
 
-def apply(workspace: Workspace, source: ModelProto, plan: Plan) -> ModelProto:
-    """The converted model in memory, from the converter that the settings name."""
+def apply(workspace: Workspace, source: ModelProto, plan: Plan, only_marks_splits: bool = False) -> ModelProto:
+    """The converted model in memory, from the converter that the settings name.
+
+    With `only_marks_splits` it serves the simulation alone, which leaves a marked product all its digits.
+    """
+    if plan.split_products:
+        source = split_products.marked(source, plan.split_products)
     arguments = (source, plan, workspace.target, workspace.scratch)
     uses_library = workspace.config.fp16 and workspace.config.converter != "native"
     model = apply_with_library(*arguments) if uses_library else apply_plan(*arguments)
+    if plan.split_products and not only_marks_splits:
+        split_products.split_marked(model)
     split_tensors(model, plan.split, workspace.target.half, workspace.scratch)
     return model

@@ -31,7 +31,7 @@ from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.signature import interface_fault
 from onnx_fp16.verification.workload import measure_work
 
-_NOTHING_SHOWN = (
+NOTHING_SHOWN = (
     "Nothing was shown: on every sample the reference is empty, ignored, or below the floor that atol sets. "
     "Give samples that make the model respond, or lower atol."
 )
@@ -47,6 +47,7 @@ class Contents:
     work_share: float = 0.0
     measured_work: Mapping[str, float] | None = None
     """Multiply-adds by step. They are measured only if some of the matrix work is in each precision."""
+    split_work_share: float = 0.0
 
     @property
     def fp32_weights(self) -> list[str]:
@@ -110,8 +111,9 @@ def check(file: Loaded, config: OptimizationConfig, half: HalfType, judge: Judge
         failures.append(fault)
     elif comparison and comparison.score > 1 and not allows_misses:
         failures += wording.beyond_tolerance(comparison)
+        failures += _tf32_as_the_cause(judge, flow, comparison) if judge and flow else []
     elif comparison and not any(found.shown for found in wording.judged(comparison)):
-        failures.append(_NOTHING_SHOWN)
+        failures.append(NOTHING_SHOWN)
     if judge and comparison and runs and not failures:
         found = compare_as_written(judge, loading.outputs, comparison)
         failures += [found] if isinstance(found, str) else []
@@ -148,12 +150,13 @@ def _contents(flow: Flow, half: HalfType, judge: Judge | None) -> Contents:
             measured = measure_work(judge, flow) if judge else None
         by_step = work.estimate_work(flow, half) if measured is None else measured
     stored, widened = census.weight_shares(flow, weights, half)
-    return Contents(tuple(weights), stored, widened, work.half_share(flow, by_step, half), measured)
+    added = work.added_share(flow, by_step, half)
+    return Contents(tuple(weights), stored, widened, work.half_share(flow, by_step, half), measured, added)
 
 
 def _has_only_misses(comparison: Comparison) -> bool:
     """Whether all that is wrong is that some rows are out of tolerance. NaN and drift are more than that."""
-    return all(each.is_finite and not each.sample.is_derived for each in comparison.exceeded(binding=True))
+    return all(each.is_finite and not each.sample.is_derived for each in comparison.exceeded())
 
 
 def _rate_failure(config: OptimizationConfig, comparison: Comparison, unseen: Unseen | None) -> str | None:
@@ -183,7 +186,8 @@ def _unmet_demands(config: OptimizationConfig, half: HalfType, flow: Flow, conte
         if first in flow.inputs:
             cause = "it is also an input, whose type --half-io changes"
         more = f" Nor can {len(others)} more." if others else ""
-        yield f"weights_precision is {config.weights_precision}, but {first!r} cannot be stored so: {cause}.{more}"
+        refusal = f"weights_precision is {config.weights_precision}, but {first!r} cannot be stored so: {cause}.{more}"
+        yield " ".join(filter(None, [refusal, census.why_attributes_stay(census.fp32_weights(list(contents.weights)))]))
     if contents.work_share < config.min_fp16_share:
         yield (
             f"Only {share_text(contents.work_share)} of the matrix work is in {half.label}, and "
@@ -191,15 +195,27 @@ def _unmet_demands(config: OptimizationConfig, half: HalfType, flow: Flow, conte
         )
 
 
+def _tf32_as_the_cause(judge: Judge, flow: Flow, failed: Comparison) -> list[str]:
+    if not judge.backend.tf32 or not fp32_products(flow):
+        return []
+    wrong = [sample for sample, score in failed.scores().items() if score > 1]
+    if judge.on(replace(judge.backend, tf32=False)).compare(flow.model, wrong, give_up_above=1).score > 1:
+        return []
+    return [
+        "The cause is TF32, to which a GPU by default rounds fp32 products. If you deploy without it, give --no-tf32. "
+        f"{judge.target.tf32_remedy}."
+    ]
+
+
 def _tf32_warning(judge: Judge, flow: Flow, plain: Comparison) -> str | None:
-    """The verdict holds for fp32 products with all their digits. By default a GPU gives them only 10 bits."""
-    if not judge.target.uses_tf32 or not (products := fp32_products(flow)):
+    """For a verdict that holds with TF32 off, whether it would hold on a GPU's defaults too."""
+    if judge.backend.tf32 or not judge.target.uses_tf32 or not (products := fp32_products(flow)):
         return None
     samples = [sample for sample, score in plain.scores().items() if score <= 1 and not sample.is_derived]
     found = judge.on(replace(judge.backend, tf32=True)).compare(flow.model, samples, give_up_above=1)
     if found.score <= 1:
         return None
-    cause = found.fault or "Output {0.output!r} then fails: {0.cause}.".format(found.exceeded(binding=True)[0])
+    cause = found.fault or "Output {0.output!r} then fails: {0.cause}.".format(found.exceeded()[0])
     return (
         f"The model is within tolerance only with TF32 off. By default a GPU gives its {len(products)} fp32 products "
         f"only 10 bits. {cause} {judge.target.tf32_remedy}."

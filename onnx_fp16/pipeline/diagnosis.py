@@ -38,7 +38,7 @@ def diagnose(
     flow, comparison = verdict.flow, verdict.comparison
     if judge is None or flow is None or comparison is None or verdict.loading.fault:
         return Diagnosis()
-    exceeded = [] if judge.backend.fault or verdict.allows_misses else comparison.exceeded(binding=True)
+    exceeded = [] if judge.backend.fault or verdict.allows_misses else comparison.exceeded()
     errors, peaks = {}, {}
     with workspace.stage("verify"):
         if comparison.by_sample and (exceeded or workspace.config.trace):

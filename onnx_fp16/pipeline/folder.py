@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_fp16 import files
-from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.config import OptimizationConfig, for_each_graph
 from onnx_fp16.errors import InputError, collect_warnings
 from onnx_fp16.export import layout
 from onnx_fp16.export.work_list import Job, work_list
@@ -22,6 +22,7 @@ from onnx_fp16.pipeline.workspace import open_workspace
 from onnx_fp16.progress import Stopwatch, advance
 from onnx_fp16.report import FolderReport, Report
 from onnx_fp16.samples.given import GivenForFolder, for_a_folder, named_paths
+from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.fetch import converted_graphs, is_folder_source, open_converted, open_folder
 from onnx_fp16.storage.folder import ModelFolder
@@ -34,13 +35,12 @@ def optimize_folder(source: str, out: Path, plans: Plans, samples: Any, force: b
     """Export `source` if it is a checkpoint, convert each graph, and write the folder `out`."""
     config = plans.config
     _check_out(out, Path(source).expanduser(), force)
-    with staged(out, "onnx") as staging, _exported(source, config, samples) as export:
+    with staged(out, "onnx") as staging, _exported(source, config, samples, out) as export:
         folder = export.folder
         for job in export.jobs:
             files.reserve(out / job.name, OUTPUT)
-        with collect_warnings() as warnings:
-            layout.warn_of_leftovers(out, folder, [job.name for job in export.jobs])
-        export.warnings += warnings
+        layout.refuse_leftovers(out, folder, [job.name for job in export.jobs])
+        export.jobs[0].notes.extend(layout.note_on_what_is_left_behind(folder))
         converted = {job.name: _convert(job, staging, plans) for job in export.jobs}
         result = export.folder_report({name: each.report for name, each in converted.items()})
         result = export.with_picture(result, {name: staging / name for name in converted}, config)
@@ -120,7 +120,8 @@ class _Export:
 
 
 @contextmanager
-def _exported(source: str, config: OptimizationConfig, samples: Any) -> Iterator[_Export]:
+def _exported(source: str, config: OptimizationConfig, samples: Any, out: Path | None = None) -> Iterator[_Export]:
+    """`out` is the folder that is to be written."""
     sample_files, stopwatch = named_paths(samples), Stopwatch()
     with scratch_space() as scratch:
         given = None if samples is None else for_a_folder(samples, scratch)
@@ -128,6 +129,8 @@ def _exported(source: str, config: OptimizationConfig, samples: Any) -> Iterator
             with stopwatch("fetch"):
                 folder = open_folder(source, config.revision)
             folder.note_as_source()
+            if out:
+                layout.refuse_leftovers(out, folder, layout.expected_graphs(folder, config))
             weights = stamps_of(folder.weight_files() if folder.has_checkpoint else [])
             with stopwatch("export"):
                 jobs = work_list(folder, config, given, scratch)
@@ -139,10 +142,11 @@ def _verify_alone(source: str, config: OptimizationConfig, samples: Any) -> Fold
     """Each graph against itself widened to fp32."""
     if samples is not None:
         raise InputError(f"To verify {source} on samples, name its fp32 source too: verify SOURCE {source}")
-    reports = {}
-    for name, path in converted_graphs(source).items():
-        with open_workspace(config) as workspace:
-            reports[name] = compare_graphs(workspace, path, None, None)
+    graphs, reports = {name: GraphFile(path) for name, path in converted_graphs(source).items()}, {}
+    configs = for_each_graph(config, [(graph.inputs, graph.outputs) for graph in graphs.values()])
+    for (name, graph), own in zip(graphs.items(), configs, strict=True):
+        with open_workspace(own) as workspace:
+            reports[name] = compare_graphs(workspace, graph.path, None, None)
     return FolderReport(reports)
 
 

@@ -32,6 +32,7 @@ def record(source: Source, candidate: Candidate, config: OptimizationConfig) -> 
                     node=node,
                     op=step.op,
                     weights="fp32" if keep.exact else "half",
+                    split=step.key in plan.split_products,
                     rule=keep.rule,
                     reason=keep.reason,
                 )
@@ -120,7 +121,7 @@ def _decisions(planner: Planner, saved: GraphPlan, in_source: Collection[str]) -
                 f"The plan keeps {keep.output!r} in fp32 because {keep.reason}, which its settings no longer say. "
                 "Save a new plan."
             )
-        kept[keep.output] = Keep(keep.rule, keep.reason, keep.weights == "fp32")
+        kept[keep.output] = Keep(keep.rule, keep.reason, keep.weights == "fp32", keep.split)
     for entry in (entry for entry in saved.rescaled if entry.output in steps):
         positions = linear_positions(planner.facts, steps[entry.output])
         if positions is None:
@@ -134,4 +135,5 @@ def _undecided(planner: Planner, saved: GraphPlan) -> dict[str, Keep]:
     if saved.nodes is None:
         return {}
     unknown = {step.key for step in planner.steps}.difference(saved.nodes, (entry.output for entry in saved.rescaled))
-    return dict.fromkeys(unknown, Keep("not in the plan", "the graph had no such node when the plan was made", True))
+    reason = "the graph had no such node when the plan was made"
+    return dict.fromkeys(unknown, Keep("not in the plan", reason, exact=True, all_digits=True))

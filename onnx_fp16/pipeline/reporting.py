@@ -37,6 +37,7 @@ def of_conversion(
         report = _of_verdict(workspace, source, verdict, diagnosis)
         notes = [*graph.notes, *report.notes]
         if config.fp16 and result:
+            notes += filter(None, [census.why_attributes_stay(verdict.contents.weights)])
             notes += missing_kernel_notes(result, workspace.target, verdict.contents.measured_work)
         return replace(
             report,
@@ -44,6 +45,7 @@ def of_conversion(
             layers=list(per_node.planned_layers(facts, plan, diagnosis)) if config.trace and report.outputs else [],
             casts_added=census.casts_added(facts.flow, result) if result else 0,
             rescaled=list(per_node.rescaled_nodes(facts.flow, plan)),
+            split_products=[walk.label(step.node) for step in graph.planner.steps if step.key in plan.split_products],
             optimizations=graph.changes_by_pass,
             fusions=graph.fusions,
             declined=[Declined(kind, node, reason) for node, (kind, reason) in graph.declined.items()],
@@ -85,6 +87,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         fp16_weight_share=contents.stored_share,
         widened_weight_share=contents.widened_share,
         fp16_flop_share=contents.work_share,
+        split_flop_share=contents.split_work_share,
         casts_added=0,
         runtime={"version": None, "device": None},
         bytes_before=source.loaded.size,
@@ -99,7 +102,10 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
 
     for line in wording.beyond_the_samples(comparison) if comparison.score <= 1 or verdict.allows_misses else ():
         warn(line)
-    if verdict.tf32_warning:
+    notes = [*report.notes, *comparison.evidence.notes, *filter(None, [verdict.loading.note])]
+    if verdict.tf32_warning and not workspace.config.tf32:  # The user has said so.
+        notes.append(verdict.tf32_warning)
+    elif verdict.tf32_warning:
         warn(verdict.tf32_warning)
     bad = diagnosis.first_bad_step.node if diagnosis.first_bad_step else None
     failures = list(verdict.failures)
@@ -129,7 +135,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         cpu_nodes=comparison.cpu_nodes,
         needs_tf32_off=verdict.tf32_warning is not None,
         engine=None if verdict.failures else verdict.loading.engine,
-        notes=[*report.notes, *comparison.evidence.notes, *filter(None, [verdict.loading.note])],
+        notes=notes,
         sha256=_digests(source, comparison.evidence, verdict),
     )
 

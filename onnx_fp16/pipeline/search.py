@@ -99,7 +99,7 @@ class Search:
                 "The model amplifies rounding errors far more on some rows than on others. So repair left room for "
                 f"rows that are {comparison.headroom:.0f} times worse than any that it saw."
             )
-        worst = max(each.needed for each in comparison.measurements if each.is_binding)
+        worst = max(each.needed for each in comparison.measurements)
         needed = worst * max(comparison.headroom, 1 / AIM)
         if needed < 1:
             sizes = {name: stored.size for name, stored in unrepaired.graph.planner.flow.stored.items()}
@@ -157,10 +157,8 @@ class Search:
             start = Measured(candidate.findings, candidate.comparison)
         if candidate.findings is candidate.graph.findings:
             self._unrepaired = candidate
-        with (
-            workspace.stage("repair"),
-            closing(PlanRunner(planner, judge, partial(apply, workspace), self._deadline)) as runner,
-        ):
+        for_trials = partial(apply, workspace, only_marks_splits=judge.backend.is_simulated)
+        with workspace.stage("repair"), closing(PlanRunner(planner, judge, for_trials, self._deadline)) as runner:
             best = repair(runner, start, wants_margin)
         self.runs += runner.trials
         return (
@@ -171,7 +169,7 @@ class Search:
 
     def _with_made_rows(self, judge: Judge) -> Judge:
         missing = _ENOUGH_ROWS - count_rows(judge.evidence.samples)
-        if missing <= 0 or judge.evidence.origin != "given":
+        if missing <= 0:
             return judge
         if self._made_rows is None:
             self._made_rows = rows_like_the_samples(judge, missing)

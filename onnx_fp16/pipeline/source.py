@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnx_fp16.config import OptimizationConfig
+from onnx import ModelProto
+
+from onnx_fp16.config import OptimizationConfig, refuse_unknown_names
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.graph import edit
 from onnx_fp16.graph.canonical import Canonical, canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.outputs import keep_outputs
-from onnx_fp16.graph.types import infer_types
+from onnx_fp16.graph.types import infer_types, spell
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import half_type_of
+from onnx_fp16.precision.io_types import half_io
 from onnx_fp16.precision.widen import widen
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.custom_operators import declare_outputs
@@ -69,6 +72,8 @@ def as_it_is(loaded: Loaded, config: OptimizationConfig | None = None) -> Source
 def prepared(workspace: Workspace, source: Source, samples: SampleSource | None) -> Source:
     """The source with the types of its custom nodes, only the outputs that are to be kept, and its samples."""
     config, canonical = workspace.config, source.canonical
+    graph = canonical.model.graph
+    refuse_unknown_names(config, [value.name for value in graph.input], [value.name for value in graph.output])
     unused_inputs: list[str] = []
     if config.op_libraries or config.keep_outputs:
         model = edit.copy(canonical.model)
@@ -113,9 +118,16 @@ def is_torch_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def make_judge(workspace: Workspace, source: Source, backend: Backend, is_searched: bool) -> Judge:
-    """Run the source on its samples, so that candidates can be held against it."""
+def make_judge(workspace: Workspace, source: Source, backend: Backend, converted: ModelProto | None = None) -> Judge:
+    """Run the source on its samples, so that candidates can be held against it. Without `converted`, for a search."""
     with workspace.stage("reference"):
         reference = Flow(source.canonical.model)
-        evidence = gather(reference, source.samples, workspace.config, backend, is_searched)
+        if converted is None:
+            in_half = {*half_io(reference, workspace.config), *source.half_io}
+        else:
+            in_half = {
+                each.name for each in converted.graph.input if spell(each.type) == backend.target.half.tensor_type
+            }
+        half_inputs = in_half & reference.inputs
+        evidence = gather(reference, source.samples, workspace.config, backend, converted is None, half_inputs)
         return Judge(reference, evidence, workspace.config, backend, None if source.is_widened else source.loaded)

@@ -63,7 +63,7 @@ def convert_graph(
     planned = replay(workspace, source, saved) if saved else None
 
     def convert(backend: Backend | None) -> Converted:
-        judge = make_judge(workspace, source, backend, is_searched=True) if backend else None
+        judge = make_judge(workspace, source, backend) if backend else None
         search = Search(workspace, source, judge)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             returns = 0 if planned or not judge else _MOST_RETURNS + len(judge.evidence.holdout.stages)
@@ -140,7 +140,7 @@ def compare_graphs(
             converted = replace(converted, path=path)
 
     def compare(backend: Backend) -> Report:
-        judge = make_judge(workspace, source, backend, is_searched=False)
+        judge = make_judge(workspace, source, backend, converted.model)
         with workspace.stage("verify"):
             verdict = check(converted, replace(workspace.config, weights_precision=None), workspace.target.half, judge)
         planner = None

@@ -21,7 +21,7 @@ ONLY_GRAPH = "model"
 SHAPING_SETTINGS = (
     *("fp16", "target", "half_type", "opset", "optimization_level", "converter", "reconvert", "task"),
     *("weights_precision", "keep_io_types", "half_io", "output_dtype", "keep_outputs", "external_data"),
-    *("op_block_list", "node_block_list", "op_allow_list", "node_allow_list"),
+    *("op_block_list", "node_block_list", "op_allow_list", "node_allow_list", "tf32"),
 )
 """The settings that decide what is written. The others decide how it is checked."""
 
@@ -38,6 +38,8 @@ class KeptEntry(Struct, forbid_unknown_fields=True, kw_only=True):
     node: str = ""
     op: str = ""
     weights: Literal["half", "fp32"] = "half"
+    split: bool = False
+    """Whether it is a product that is split, so that TF32 leaves it all its digits."""
     rule: str = "plan"
     reason: str = "the plan says so"
 

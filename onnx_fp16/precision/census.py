@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -24,6 +24,8 @@ class Weight:
     data_type: int
     size: int
     """Elements that are stored."""
+    attribute_of: str | None = None
+    """The operator, if it is an attribute that ONNX defines as fp32."""
 
 
 def weights(model: ModelProto, half: HalfType) -> list[Weight]:
@@ -44,6 +46,22 @@ def weights(model: ModelProto, half: HalfType) -> list[Weight]:
 
 def fp32_weights(found: list[Weight]) -> list[Weight]:
     return [weight for weight in found if weight.data_type == TensorProto.FLOAT]
+
+
+def has_weights_in_attributes(node: NodeProto) -> bool:
+    """As the operators do that scikit-learn's models export to."""
+    return node.domain == "ai.onnx.ml" or node.op_type == "TfIdfVectorizer"
+
+
+def why_attributes_stay(found: Iterable[Weight]) -> str | None:
+    """For those of these weights that are attributes, the cause and the remedy. None if there are none."""
+    operators = sorted({weight.attribute_of for weight in found if weight.attribute_of})
+    if not operators:
+        return None
+    return (
+        f"The attributes of {', '.join(operators)} have no fp16 form in ONNX. Export the model with ordinary operators "
+        "instead, as skl2onnx does for those in `black_op`, or accept that these stay in fp32."
+    )
 
 
 def weight_shares(flow: Flow, found: list[Weight], half: HalfType) -> tuple[float, float]:
@@ -112,11 +130,14 @@ def _initializers(graph: GraphProto) -> Iterator[Weight]:
 
 def _in_nodes(nodes: Iterable[NodeProto]) -> Iterator[Weight]:
     for node in nodes:
-        if node.domain == "ai.onnx.ml":  # Their attributes are fp32 by definition.
-            continue
         for attribute in node.attribute:
             name = walk.key(node) if node.op_type == "Constant" else f"{walk.label(node)}.{attribute.name}"
-            yield from _in_attribute(name, attribute)
+            if not has_weights_in_attributes(node):
+                yield from _in_attribute(name, attribute)
+            elif len(attribute.floats) > 1:
+                yield Weight(name, TensorProto.FLOAT, len(attribute.floats), node.op_type)
+            else:
+                yield from (replace(weight, attribute_of=node.op_type) for weight in _in_attribute(name, attribute))
 
 
 def _in_attribute(name: str, attribute: AttributeProto) -> Iterator[Weight]:

@@ -91,6 +91,8 @@ def _bytes_by_type(model: ModelProto) -> dict[str, int]:
     sizes: Counter[str] = Counter()
     for tensor in (*(tensor for tensor, _ in all_tensors(model)), *filter(None, literals)):
         sizes[_type_name(tensor.data_type)] += tensors.byte_size(tensor)
+    holders = (node for node in walk.all_nodes(model) if census.has_weights_in_attributes(node))
+    sizes += Counter(float32=sum(4 * len(attribute.floats) for node in holders for attribute in node.attribute))
     return dict(sizes.most_common())
 
 

@@ -22,7 +22,7 @@ import numpy as np
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Step
-from onnx_fp16.graph.operators import COMPARISONS, CONTROL, MOVES, ops
+from onnx_fp16.graph.operators import COMPARISONS, CONTROL, MOVES, SIZES, ops
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.stats import MASK_MAGNITUDE
@@ -31,7 +31,7 @@ LARGEST_SUM = 60000.0
 """What masks may add up to. The rest of fp16's range is for the scores."""
 
 _STRONGEST, _WEAKEST = 30000.0, 10000.0  # Stand-ins.
-_FAR = 1000.0  # However it is scaled, a mask must stay beyond this, and what it is compared with below.
+FAR = 1000.0  # However it is scaled, a mask must stay beyond this, and what it is compared with below.
 
 _ADDING = ops("Add Sub Sum")
 _BOUNDING = ops("Min Max Clip")
@@ -88,7 +88,7 @@ def stand_in(
     ):
         return None
     magnitude = min(_STRONGEST, (LARGEST_SUM - taken) / max(reach.most for reach in reaches.values()))
-    is_strong_enough = magnitude >= _WEAKEST and magnitude * min(reach.least for reach in reaches.values()) >= _FAR
+    is_strong_enough = magnitude >= _WEAKEST and magnitude * min(reach.least for reach in reaches.values()) >= FAR
     return magnitude if is_strong_enough else None
 
 
@@ -100,6 +100,20 @@ def reach_of_masks_that_fit(facts: Facts) -> dict[str, float]:
             sources[name] = _Reach(stats.peak, stats.peak, _has_ordinary_elements(facts, name))
     reaches = _follow(facts, sources, set(carriers(facts, sources)))
     return {name: reach.most for name, reach in reaches.items() if reach.is_selected}
+
+
+def masks_that_fit(facts: Facts) -> list[str]:
+    """The constants, such as -1e4, that the graph shows to be masks and that need no stand-in."""
+    found = []
+    for name in facts.stats:
+        if name in facts.flow.inputs or facts.reaches_the_limit(name) or not _has_one_large_value(facts, name):
+            continue
+        carrying = carriers(facts, [name])
+        values = {name, *(port.value for step in carrying for port in step.writes)}
+        readers = {step for value in values for step in facts.flow.readers.get(value, ()) if step.op not in SIZES}
+        if stand_in(facts, [name], list(readers), values, 0.0):
+            found.append(name)
+    return found
 
 
 def masks_by_value(facts: Facts) -> dict[str, set[float]]:
@@ -123,7 +137,7 @@ def is_stored_mask(facts: Facts, name: str) -> bool:
 
 def _has_one_large_value(facts: Facts, name: str) -> bool:
     peak = facts.stats[name].peak
-    return peak >= _FAR and bool(np.abs(_large_elements(facts, name)).min() > 0.9 * peak)
+    return peak >= FAR and bool(np.abs(_large_elements(facts, name)).min() > 0.9 * peak)
 
 
 def _follow(facts: Facts, sources: Mapping[str, _Reach], carrying: set[Step]) -> dict[str, _Reach]:
@@ -191,7 +205,7 @@ def _absorbs(facts: Facts, step: Step, reaches: Mapping[str, _Reach]) -> bool:
 
 
 def _is_far(facts: Facts, name: str) -> bool:
-    return name in facts.stats and facts.stats[name].peak >= _FAR
+    return name in facts.stats and facts.stats[name].peak >= FAR
 
 
 def holds_flags(facts: Facts, value: str) -> bool:
@@ -237,7 +251,7 @@ def _chunks(facts: Facts, source: str) -> Iterable[np.ndarray]:
     return tensors.value_chunks(facts.constants[source])
 
 
-def _large_elements(facts: Facts, source: str, bound: float = _FAR) -> np.ndarray:
+def _large_elements(facts: Facts, source: str, bound: float = FAR) -> np.ndarray:
     """The distinct finite elements of a constant from this magnitude on."""
     found = [np.unique(chunk[np.isfinite(chunk) & (np.abs(chunk) >= bound)]) for chunk in _chunks(facts, source)]
     return np.concatenate([np.zeros(0), *found])
@@ -245,4 +259,4 @@ def _large_elements(facts: Facts, source: str, bound: float = _FAR) -> np.ndarra
 
 def _has_ordinary_elements(facts: Facts, source: str) -> bool:
     is_sparse = source in facts.flow.stored and facts.flow.stored[source].sparse is not None
-    return is_sparse or any((np.abs(chunk) < _FAR).any() for chunk in _chunks(facts, source))
+    return is_sparse or any((np.abs(chunk) < FAR).any() for chunk in _chunks(facts, source))

@@ -15,6 +15,8 @@ class Keep:
     reason: str
     exact: bool = False
     """Whether its weights are stored in fp32 too."""
+    all_digits: bool = False
+    """Whether TF32 is too coarse for it. Where the target uses that, a product is then split."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,12 @@ class Plan:
     """Whether a copy that is made of a weight may be stored in fp16."""
     split: frozenset[str] = frozenset()
     """The tensors that need all their digits, but may not be stored in fp32. Each is stored as a sum of parts."""
+    split_products: frozenset[str] = frozenset()
+    """The fp32 products that are computed in parts, so that TF32 leaves them all their digits."""
 
     def decisions(self, about: frozenset[str] | None = None) -> Hashable:
         """Equal for two plans of one graph if they convert it alike, or at least these steps and tensors of it."""
-        named = (self.kept, self.rescaled, self.split)
+        named = (self.kept, self.rescaled, self.split, self.split_products)
         valued = (self.half_tensors, self.saturated)
         return (
             *(frozenset(names) if about is None else about.intersection(names) for names in named),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from onnx import ModelProto
 
 from onnx_fp16.config import OptimizationConfig
-from onnx_fp16.errors import warn
+from onnx_fp16.errors import InputError, warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import COMPARISONS, LOOKUPS, ops
@@ -21,6 +22,7 @@ from onnx_fp16.precision.io_types import half_io
 from onnx_fp16.precision.plan import Findings, Keep, Plan, Rescale
 from onnx_fp16.precision.regions import join_regions
 from onnx_fp16.precision.rules import apply_rules
+from onnx_fp16.precision.split_products import assumes_tf32, can_be_split
 from onnx_fp16.precision.weights import half_tensors, is_strict, splittable
 from onnx_fp16.targets import Target
 
@@ -43,7 +45,14 @@ class Planner:
         """The steps whose precision is to be decided."""
         self.allowed = {step.key for step in self.steps if walk.key(step.node) in selection.allowed}
         """The steps that the user forces into the half type."""
-        self._warn_of_interface()
+        self._check_interface()
+
+    @cached_property
+    def splittable_products(self) -> frozenset[str]:
+        """Empty unless the file is to run with TF32."""
+        if not assumes_tf32(self.config, self.facts.target):
+            return frozenset()
+        return frozenset(step.key for step in self.steps if can_be_split(step))
 
     @cached_property
     def extremes(self) -> list[Extreme]:
@@ -78,6 +87,8 @@ class Planner:
             # What was measured says more than a rule does, unless the rule also keeps the weights.
             if key not in kept or not kept[key].exact:
                 kept[key] = keep
+            if keep.all_digits or (key in self.static and self.static[key].all_digits):
+                kept[key] = replace(kept[key], all_digits=True)
         kept |= self._masks_beside_fp32(kept, findings)
         rescaled = {key: rescale for key, rescale in findings.rescaled.items() if key not in kept}
         if join:
@@ -92,6 +103,8 @@ class Planner:
                 reason = f"{name!r} is too large for the scale in the plan; {self.facts.half.overflow_text}"
                 needed[step.key] = Keep("weight too large", reason, exact=True)
         decided = needed | self._unless_allowed(kept) | self.by_settings
+        for key in self.by_settings.keys() & kept.keys():
+            decided[key] = replace(decided[key], all_digits=kept[key].all_digits)
         return self._with_storage(decided, {key: each for key, each in rescaled.items() if key not in decided})
 
     def _overflowing_operand(self, step: Step, rescale: Rescale) -> str | None:
@@ -113,7 +126,8 @@ class Planner:
             if step.key in kept and stored.get(self._table(step)) == 0:
                 del kept[step.key]
         half_copies = self.config.weights_precision != "float32"
-        return Plan(kept, rescaled, stored, saturated, self.half_io, half_copies, split)
+        products = frozenset(key for key in self.splittable_products if key in kept and kept[key].all_digits)
+        return Plan(kept, rescaled, stored, saturated, self.half_io, half_copies, split, products)
 
     def _needed_exactly(self, kept: Mapping[str, Keep]) -> set[str]:
         """The tensors that strict weights must not round. The rules name them even if all compute is in fp32."""
@@ -184,11 +198,14 @@ class Planner:
                 found |= dict.fromkeys(filter(self.facts.reaches_the_limit, extreme.sources), extreme.stand_in)
         return found
 
-    def _warn_of_interface(self) -> None:
+    def _check_interface(self) -> None:
         for name in sorted(self.half_io.intersection(self.flow.stored)):
             if self.facts.is_too_big(name):
                 peak, label = self.facts.stats[name].peak, self.facts.half.label
-                warn(f"{name!r} is to be {label} but holds {peak:.1e}, which is infinite there.")
+                raise InputError(
+                    f"{name!r} is to be {label} but holds {peak:.1e}, which is infinite there. Leave it out of "
+                    "--half-io, and name the other inputs and outputs there in place of --no-keep-io-types."
+                )
         defaults = []
         for name, stored in self.flow.stored.items():
             is_weight = stored.size > 1 and self.flow.types.get(name) == FLOAT

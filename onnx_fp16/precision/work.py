@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import MATRIX
 from onnx_fp16.graph.shapes import Shape, likely_shapes
+from onnx_fp16.precision.split_products import is_correction
 from onnx_fp16.targets import HalfType
 
 _NOMINAL_AXIS = 128
@@ -87,16 +89,26 @@ def work_from_shapes(flow: Flow, half: HalfType, shapes: Mapping[str, Shape]) ->
 
 
 def is_mixed(flow: Flow, half: HalfType) -> bool:
-    """Whether the share of work in fp16 depends on the sizes."""
-    return len({in_half(flow, step, half) for step in matrix_steps(flow, half)}) > 1
+    """Whether the shares of the work depend on the sizes."""
+    return len({(in_half(flow, step, half), is_correction(flow, step)) for step in matrix_steps(flow, half)}) > 1
 
 
 def half_share(flow: Flow, work: Mapping[str, float], half: HalfType) -> float:
     """The share of matrix work in fp16. Without any `work` each product counts the same."""
-    steps = matrix_steps(flow, half)
-    if not steps:
+    if not matrix_steps(flow, half):
         return float(half.tensor_type in flow.types.values())
-    amounts = [work.get(step.key, 0.0) for step in steps]
-    if not any(amounts):
-        amounts = [1.0] * len(steps)
-    return sum(amount for step, amount in zip(steps, amounts, strict=True) if in_half(flow, step, half)) / sum(amounts)
+    return _share(flow, work, half, lambda step: in_half(flow, step, half))
+
+
+def added_share(flow: Flow, work: Mapping[str, float], half: HalfType) -> float:
+    """The work that split products add, beside all that there would be without them."""
+    return _share(flow, work, half, partial(is_correction, flow))
+
+
+def _share(flow: Flow, work: Mapping[str, float], half: HalfType, counts: Callable[[Step], bool]) -> float:
+    """A split product counts once in the total."""
+    amounts = {step: work.get(step.key, 0.0) for step in matrix_steps(flow, half)}
+    if not any(amounts.values()):
+        amounts = dict.fromkeys(amounts, 1.0)
+    total = sum(amount for step, amount in amounts.items() if not is_correction(flow, step))
+    return sum(amount for step, amount in amounts.items() if counts(step)) / total if total else 0.0

@@ -194,6 +194,8 @@ class Report(Json):
     probes: list[ProbeResult] = field(default_factory=list)
     dropped: list[Dropped] = field(default_factory=list)
     needs_tf32_off: bool = False
+    split_products: list[str] = field(default_factory=list)
+    split_flop_share: float = 0.0
     engine: Engine | None = None
     failures: list[str] = field(default_factory=list)
     first_bad_node: str | None = None

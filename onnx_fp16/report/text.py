@@ -45,7 +45,8 @@ def headline(report: Report) -> str:
     method = _METHODS[report.method].format(half=report.half_label)
     rows = f"{report.rows:,} row{'s' * (report.rows != 1)} of " if report.rows else ""
     samples = f"{rows}{report.sample_count:,} {report.samples} sample{plural}"
-    return f"{report.verdict.upper()} {method}, on {samples}, for the target {report.target}"
+    tf32 = "" if report.config.get("tf32", True) else " with TF32 off"
+    return f"{report.verdict.upper()} {method}, on {samples}, for the target {report.target}{tf32}"
 
 
 def unseen_text(unseen: Unseen) -> str:
@@ -86,9 +87,10 @@ def next_step(report: Report) -> str:
     return "Build the engine on your GPU with the command below." if report.engine and report.output else "Ship it."
 
 
-def trtexec_line(engine: Engine, output: str) -> str:
+def trtexec_line(engine: Engine, output: str, tf32: bool) -> str:
     """Without ranges, trtexec fixes every free axis at 1. It needs a name that has a colon in quotes."""
     flags = [f"--onnx={output}", f"--saveEngine={PurePath(output).with_suffix('.engine')}", "--stronglyTyped"]
+    flags += [] if tf32 else ["--noTF32"]
     for index, bound in enumerate(("min", "opt", "max") if engine.shapes else ()):
         sizes = {f"'{n}'" if ":" in n else n: "x".join(map(str, shapes[index])) for n, shapes in engine.shapes.items()}
         flags.append(f"--{bound}Shapes={','.join(f'{name}:{size}' for name, size in sizes.items())}")
@@ -135,6 +137,10 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
     yield "Kept in fp32", _kept(report.kept_fp32)
     if report.rescaled:
         yield "Rescaled", [f"{len(report.rescaled)} products, by powers of two, to stay in {report.half_label}"]
+    if report.split_flop_share:
+        count = f"{len(report.split_products)} " if report.split_products else ""
+        added = f"{rounded_up(report.split_flop_share * 100):.3g} %"
+        yield "Split", [f"{count}fp32 products, to keep their digits under TF32; that adds {added} to the matrix work"]
     if report.fusions:
         yield "Fused", [", ".join(f"{count} {name}" for name, count in report.fusions.items())]
     declined = Counter((each.fusion, each.reason) for each in report.declined)
@@ -146,7 +152,7 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
     if report.method:
         yield "Runtime", [f"onnxruntime {report.runtime['version']} on {report.runtime['device']}"]
     if report.engine:
-        yield "TensorRT", _engine(report.engine, report.output)
+        yield "TensorRT", _engine(report.engine, report.output, report.config.get("tf32", True))
     yield "Notes", report.notes
     yield "Warnings", report.warnings
 
@@ -162,12 +168,12 @@ def _errors(report: Report) -> list[str]:
     return lines
 
 
-def _engine(engine: Engine, output: str | None) -> list[str]:
+def _engine(engine: Engine, output: str | None, tf32: bool) -> list[str]:
     if engine.built_with:
         done = f"A strongly typed engine was built with {engine.built_with}. It was not run."
     else:
         done = "No engine was built. With the tensorrt extra, one is built as part of the check."
-    return [done, trtexec_line(engine, output)] if output else [done]
+    return [done, trtexec_line(engine, output, tf32)] if output else [done]
 
 
 def _spans(spans: dict[str, str]) -> list[str]:

@@ -15,6 +15,7 @@ from onnx import ModelProto
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import GpuError, InputError, RunError, warn
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.precision.split_products import assumes_tf32
 from onnx_fp16.runtime import engine
 from onnx_fp16.runtime.custom_operators import checked_libraries
 from onnx_fp16.runtime.executor import Executor, installation
@@ -95,7 +96,7 @@ class Backend:
 
     @property
     def simulation(self) -> Backend:
-        return Backend(self.target, self.scratch, self.op_libraries, self.version)
+        return Backend(self.target, self.scratch, self.op_libraries, self.version, tf32=self.tf32)
 
     @property
     def executor(self) -> Executor:
@@ -184,7 +185,7 @@ def choose_backend(config: OptimizationConfig, target: Target, scratch: Scratch)
         version = installation().version
     except RunError as error:
         raise InputError(f"onnxruntime does not load: {error}. {installation_problem() or ''}".strip()) from None
-    best = kinds[0](target, scratch, checked_libraries(config.op_libraries), version)
+    best = kinds[0](target, scratch, checked_libraries(config.op_libraries), version, tf32=assumes_tf32(config, target))
     health = best.health()
     if health.problem and len(kinds) > 1:
         if isinstance(best, Cuda) and (gpu := nvidia_gpu()):

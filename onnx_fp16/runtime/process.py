@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from onnx_fp16 import environment
 from onnx_fp16.errors import OutOfMemory, RunError, Stalled
 from onnx_fp16.runtime import failures
 from onnx_fp16.runtime.worker import READY
@@ -32,13 +33,12 @@ class WorkerProcess:
     def __init__(self) -> None:
         self._started_by = _caller()
         self._is_ready = False
-        search_path = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
         script = Path(__file__).with_name("worker.py")
         self.process = subprocess.Popen(
             [sys.executable, "-P", str(script)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
+            env=environment.for_a_child(),
         )
         self._stop = weakref.finalize(self, _stop, self.process, os.getpid())
 

@@ -38,6 +38,7 @@ class Worker:
         import onnxruntime
 
         self.ort = onnxruntime
+        self.ort.disable_telemetry_events()  # Some builds for Windows ignore the environment.
         self.ort.set_default_logger_severity(4)
         self.sessions: dict[int, Any] = {}
 

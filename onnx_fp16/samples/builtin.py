@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnx_fp16.libraries import require
 from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples import media
 from onnx_fp16.samples.lazy_feeds import Feeds, LazyFeeds, with_origin_of
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
 from onnx_fp16.samples.random_batches import random_batches
@@ -56,7 +55,6 @@ _PAIRS: list[Text] = [
     ("A man is playing a guitar.", "Someone is making music."),
     ("What is the capital of Peru?", "Lima, on the Pacific coast, is the capital and largest city of Peru."),
 ]
-_SPEECH = Path(__file__).with_name("speech.ogg")  # Three sentences, spoken by eSpeak NG.
 
 
 def builtin_batches(
@@ -97,18 +95,14 @@ def _batches_of(preprocessor: Preprocessor, main_input: str, generates: bool, re
             wide = [rendered_line("TOTAL DUE 42.50"), rendered_line("The harbour froze twice"), wide[0]]
         return [preprocessor.images(wide), preprocessor.images([tall])]
     rate = preprocessor.sampling_rate
-    speech = read_audio(_SPEECH, rate)
+    speech = read_audio(media.SPEECH, rate)
     parts = [speech[: 4 * rate], speech[4 * rate : 7 * rate] / 4, speech[-2 * rate :]]
     return [preprocessor.audio([speech]), preprocessor.audio(parts)]
 
 
 def photographs() -> tuple[list[Image], Image]:
-    """Three wide views of one size, and a tall one, of the two photographs that scikit-learn ships."""
-    require("Using the built-in images", "sklearn", "PIL")
-    from PIL import Image
-    from sklearn.datasets import load_sample_images
-
-    temple, flower = (Image.fromarray(pixels) for pixels in load_sample_images().images)
+    """Three wide views of one size, and a tall one."""
+    temple, flower = media.photographs()
     return [temple, flower, temple.crop((0, 100, 330, 320)).resize(temple.size)], flower.crop((180, 0, 480, 420))
 
 

@@ -82,7 +82,7 @@ def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor, scr
         warn(f"The built-in samples do not suit this folder, so synthetic ones are used. {error}")
         return FolderSamples()
     if not real:
-        warn(f"{folder.name} has no tokenizer or preprocessor files, so its samples are random.")
+        warn(f"{folder.name} has no tokenizer or preprocessor files, so its samples are synthetic.")
         return FolderSamples(feeds, synthetic=True)
     kinds = " and ".join(_BUILT_IN[MAIN_INPUTS[main]] for main in mains)
     return FolderSamples(feeds, f"The samples are built-in {kinds}; --samples takes your own.")

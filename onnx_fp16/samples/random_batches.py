@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.synthetic import signals
 
 # The parts of a nested config in which a setting for each kind of input is looked for first.
 _PARTS = {
@@ -33,7 +34,14 @@ def random_batches(main_input: str, config: dict[str, Any], *, generates: bool) 
     shapes = _picture_shapes(settings) if main_input == "pixel_values" else _sound_shapes(main_input, settings)
     if not shapes:
         raise InputError(f"The model takes {main_input}, but has no preprocessor files. Save them beside it.")
-    return [{main_input: random.standard_normal(shape, dtype=np.float32)} for shape in shapes]
+    return [{main_input: _values(main_input, shape, random).astype(np.float32)} for shape in shapes]
+
+
+def _values(main_input: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """At the level that transformers' preprocessors give. No spectrogram can be made without the model's own."""
+    if main_input == "pixel_values":
+        return 4 * signals.pictures(shape, (len(shape) - 2, len(shape) - 1), 0, random) - 2
+    return 8 * signals.voices(shape, random) if main_input == "input_values" else random.standard_normal(shape)
 
 
 def _picture_shapes(settings: dict[str, Any]) -> list[tuple[int, ...]]:

@@ -11,6 +11,7 @@ from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import PRODUCTS, ops
 from onnx_fp16.graph.types import FLOAT
+from onnx_fp16.precision.split_products import high_part, is_marked
 
 _FACTORS = {
     **dict.fromkeys(PRODUCTS | ops("Einsum ms.FusedConv ms.FusedGemm ms.Attention"), 2),
@@ -18,12 +19,13 @@ _FACTORS = {
 }
 """For each operator that uses TF32, how many of its first inputs are factors."""
 
-_SPLITTER = 2.0**13 + 1  # fp32 has 13 more bits than TF32.
 _LARGEST = 1e30  # Beyond this, a value times the splitter would overflow.
 
 
 def fp32_products(flow: Flow) -> list[Step]:
-    return [step for step in flow.steps if step.op in _FACTORS and flow.types.get(step.key) == FLOAT]
+    """A search only marks the products that it would split, since it is quicker not to round them."""
+    products = (step for step in flow.steps if step.op in _FACTORS and flow.types.get(step.key) == FLOAT)
+    return [step for step in products if not is_marked(step.node)]
 
 
 def round_factors(model: ModelProto, keys: frozenset[str]) -> None:
@@ -34,12 +36,12 @@ def round_factors(model: ModelProto, keys: frozenset[str]) -> None:
             node.input[at] = name and _rounded(build, name)
         build.add(node)
 
-    edit.rewrite_nodes(model, rewrite)
+    if keys:
+        edit.rewrite_nodes(model, rewrite)
 
 
 def _rounded(build: edit.Builder, value: str) -> str:
-    """Veltkamp's splitting: with c = x * (2**13 + 1), the value c - (c - x) is x without its last 13 bits."""
-    ordinary = build("Less", build("Abs", value), build.constant(_LARGEST))
-    spread = build("Mul", value, build.constant(_SPLITTER))
-    rounded = build("Sub", spread, build("Sub", spread, value))
-    return build("Where", ordinary, rounded, value) if build.opset >= 9 else rounded
+    rounded = high_part(build, value)
+    if build.opset < 9:
+        return rounded
+    return build("Where", build("Less", build("Abs", value), build.constant(_LARGEST)), rounded, value)

@@ -9,13 +9,16 @@ from pathlib import Path
 from onnx_fp16.errors import InputError
 from onnx_fp16.progress import advance
 from onnx_fp16.storage import hub
-from onnx_fp16.storage.folder import COMPANION_SUFFIXES, INCOMPLETE, ModelFolder, is_fp32_graph, no_model
+from onnx_fp16.storage.folder import INCOMPLETE, ModelFolder, is_fp32_graph, no_model
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import scratch_space
 
 _MODEL_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".onnx", ".ort", ".pb", ".pt", ".pth", ".bin", ".safetensors")
-_SMALL_FILES = (*(f"*{suffix}" for suffix in COMPANION_SUFFIXES), "LICENSE*", "NOTICE*")
+_SMALL_FILES = (
+    *("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.jinja", "*.tiktoken", "*.codes", "*.tokenizer", "*.py"),
+    *("LICENSE*", "NOTICE*"),
+)
 
 
 def is_folder_source(model: object) -> bool:

@@ -23,8 +23,6 @@ _READ_BY_LIBRARIES = (
 _CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json")
 _SAFETY_CHECKER = "safety_checker"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-COMPANION_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes", ".py")
-_NOT_COMPANIONS = re.compile(r"\.index\.json$|^(ort|quantize)_config\.json$")
 _ALREADY_REDUCED = re.compile(r"_(fp16|bf16|quantized|q?u?int8\w*|q\d(f16)?|bnb4|O4)$")
 
 
@@ -60,7 +58,7 @@ class ModelFolder:
         """Nothing may be written in the folder, nor to a file elsewhere that it links to."""
         for home in self._homes:
             files.note_source_folder(home)
-        files.note_read(*self._files(), *self.weight_files())
+        files.note_read(*self.all_files(), *self.weight_files())
         self.note_as_read()
 
     @property
@@ -117,7 +115,7 @@ class ModelFolder:
 
     def all_graphs(self) -> list[Path]:
         """Its ONNX files, of whatever precision."""
-        return [path for path in self._files() if path.suffix.lower() == ".onnx"]
+        return [path for path in self.all_files() if path.suffix.lower() == ".onnx"]
 
     def weight_files(self) -> list[Path]:
         """The files of its checkpoint, whether or not they have been fetched."""
@@ -142,18 +140,8 @@ class ModelFolder:
             warn(f"Left out, since their names say that they are not fp32: {', '.join(reduced)}.")
         graphs = [path for path in found if is_fp32_graph(path.name)]
         if not graphs:
-            raise no_model(self.name, (path.name for path in self._files()))
+            raise no_model(self.name, (path.name for path in self.all_files()))
         return graphs
-
-    def companions(self) -> list[Path]:
-        """The files, relative to the folder, that its graphs need beside them."""
-        heads = {Path(module) for module in self.modules[1:]}
-        # A training run's folder also holds older checkpoints, which are not part of the model.
-        homes = {Path(), Path("additional_chat_templates"), *map(Path, self.modules), *map(Path, self.components)}
-        found = [path.relative_to(self.path) for path in self._files()]
-        if self.has_checkpoint:
-            found = [file for file in found if file.parent in homes]
-        return [f for f in found if _is_companion(f.name) or (f.parent in heads and f.suffix == ".safetensors")]
 
     def refuse_pickles(self) -> None:
         """Stop before a library falls back to a pickle for some of the weights."""
@@ -166,7 +154,8 @@ class ModelFolder:
             if "model.safetensors" not in names and any(name.endswith(_PICKLES) for name in names):
                 raise no_model(f"{self.name}/{module}", names)
 
-    def _files(self) -> list[Path]:
+    def all_files(self) -> list[Path]:
+        """Apart from hidden ones."""
         return sorted(
             path
             for path in self.path.rglob("*")
@@ -177,11 +166,6 @@ class ModelFolder:
 def is_fp32_graph(name: str) -> bool:
     """As far as the name of a file tells."""
     return name.lower().endswith(".onnx") and not _ALREADY_REDUCED.search(Path(name).stem)
-
-
-def _is_companion(name: str) -> bool:
-    wanted = name.endswith(COMPANION_SUFFIXES) or name.upper().startswith(("LICENSE", "NOTICE"))
-    return wanted and not _NOT_COMPANIONS.search(name)
 
 
 def no_model(name: str, names: Iterable[str]) -> InputError:

@@ -125,6 +125,22 @@ class Bisection:
         if score <= trials.goal.score or score <= min(1, NO_WORSE * trials.score(self.best)):
             self.best = rounded
 
+    def undo_idle_splits(self) -> None:
+        """A product may have come to fp32 for its range, or with its neighbours. Then TF32 may well do for it."""
+        trials = self.trials
+        planned, earlier = (trials.planner.plan(each).split_products for each in (self.best, trials.findings))
+        untried = [[key for group in trials.groups for key in group.keys if key in planned and key not in earlier]]
+        if not untried[0] or trials.amplifies:  # A few rows cannot show that an amplified product needs no digits.
+            return
+        limit = max(trials.goal.score, min(1, NO_WORSE * trials.score(self.best)))
+        while untried:
+            keys = untried.pop(0)
+            findings = self.best.keeping({key: replace(self.best.kept[key], all_digits=False) for key in keys})
+            if trials.score(findings, give_up_above=limit) <= limit:
+                self.best = findings
+            elif len(keys) > 1:
+                untried += [keys[: len(keys) // 2], keys[len(keys) // 2 :]]
+
     def keep_the_worst(self) -> None:
         """The three steps. The floor must be known, and within the tolerance."""
         parts = self.locate(runs=self.trials.goal.runs * _LOCATING, bearable=_PREDICTED**2)

@@ -77,7 +77,7 @@ def total_cost(parts: Iterable[Partition]) -> float:
 
 
 def find_groups(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tuple[NodeGroup, ...]:
-    """Every step that computes in the half type, or reads weights that were rounded to it, in the graph's order."""
+    """Every step that computes in the half type or in TF32, or reads rounded weights, in the graph's order."""
     flow = planner.flow
 
     def rounded_weights(step: Step) -> int:
@@ -87,6 +87,8 @@ def find_groups(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tupl
         if step.key in planner.allowed or step.op in SIZES:
             return False
         keep = planner.static.get(step.key)
+        if keep and step.key in planner.splittable_products and not keep.all_digits:
+            return True
         return keep is None or (not keep.exact and rounded_weights(step) > 0)
 
     steps = list(filter(can_be_widened, planner.steps))

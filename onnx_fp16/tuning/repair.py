@@ -19,10 +19,9 @@ from onnx_fp16.tuning.state_updates import keep_state_updates
 from onnx_fp16.tuning.trials import HARDEST, Goal, OutOfRuns, Trials
 
 # Costs, where all weights are 1 and all matrix work is 1.
-_FOR_A_BARE_PASS, _FOR_A_BROKEN_PROBE, _FOR_A_HARD_PROBE = 0.2, 0.1, 0.005
+_FOR_A_BARE_PASS, _FOR_A_HARD_PROBE = 0.2, 0.005
 _ROUNDS = 2
-_BROKEN = 5  # Tolerances. Below this a probe may just be a harder input; above it, something has broken.
-_QUICK = 0.02  # Nominal seconds. Unless something has broken, only a probe this quick is worth a search.
+_QUICK = 0.02  # Nominal seconds. Only a probe this quick is worth a search for more than a pass.
 
 
 def repair(runner: PlanRunner, start: Measured, wants_margin: bool) -> Measured:
@@ -68,18 +67,12 @@ def _for_other_samples(runner: PlanRunner, start: Measured) -> Findings:
 
 
 def _for_the_probes(runner: PlanRunner, start: Measured) -> Findings:
-    """What stays wrong on a probe becomes a warning."""
-    missed = {sample: worst.score for sample, worst in start.comparison.missed.items() if sample.change}
-    runs = runner.planner.config.repair_runs
-    probes, goal = (
-        [probe for probe, score in missed.items() if score > _BROKEN],
-        Goal(BARELY, _FOR_A_BROKEN_PROBE, runs // 2),
-    )
-    if not probes:
-        probes, goal = [probe for probe in missed if probe.seconds < _QUICK], Goal(BARELY, _FOR_A_HARD_PROBE, runs // 6)
+    """A probe that is off by less than it may be is mended where that is cheap. Otherwise it becomes a warning."""
+    probes = [sample for sample in start.comparison.missed if sample.change and sample.seconds < _QUICK]
+    goal = Goal(BARELY, _FOR_A_HARD_PROBE, runner.planner.config.repair_runs // 6)
     if not probes or start.comparison.score > 1:
         return start.findings
-    return _reach(runner, Measured(start.findings, start.comparison.as_if_binding(probes)), goal)
+    return _reach(runner, Measured(start.findings, start.comparison.without_leeway(probes)), goal)
 
 
 def _reach(runner: PlanRunner, start: Measured, goal: Goal) -> Findings:
@@ -90,4 +83,5 @@ def _reach(runner: PlanRunner, start: Measured, goal: Goal) -> Findings:
         else:
             search.within_cost()
         search.round_the_last_weights()
+        search.undo_idle_splits()
     return search.best

@@ -35,7 +35,7 @@ def keep_state_updates(runner: PlanRunner, start: Measured) -> Findings:
             }
     if not kept:
         return findings
-    before, wider = start.comparison.as_if_binding(drifting), findings.keeping(kept)
+    before, wider = start.comparison.without_leeway(drifting), findings.keeping(kept)
     runner.trials += 1
     after_score = runner.compare(planner.plan(wider), list(before.by_sample), math.inf).score
     return wider if is_clear_gain(before.score, after_score) else findings

@@ -132,9 +132,9 @@ class Trials:
         """The findings, with all these parts computing in fp32. Only the `exact` ones store their weights in it."""
         kept: dict[str, Keep] = {}
         for part in with_rounded_weights:
-            kept |= dict.fromkeys(part.keys, Keep("repair", self._reason(part)))
+            kept |= dict.fromkeys(part.keys, Keep("repair", self._reason(part), all_digits=True))
         for part in exact:
-            kept |= dict.fromkeys(part.keys, Keep("repair", self._reason(part), exact=True))
+            kept |= dict.fromkeys(part.keys, Keep("repair", self._reason(part), exact=True, all_digits=True))
         return self.findings.keeping(kept)
 
     def _reason(self, part: Partition) -> str:

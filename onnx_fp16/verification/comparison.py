@@ -22,7 +22,7 @@ from onnx_fp16.verification.compare import excuses
 from onnx_fp16.verification.compare.error import Difference, Terms, broken, difference, new_non_finite
 from onnx_fp16.verification.compare.gates import ratio
 from onnx_fp16.verification.evidence import Evidence
-from onnx_fp16.verification.sample import Demand, Sample
+from onnx_fp16.verification.sample import Sample
 from onnx_fp16.verification.selections import Excused
 from onnx_fp16.verification.thinning import thinned
 
@@ -37,22 +37,26 @@ class Measurement:
     """The least tolerance that each row passes at. One figure may stand for all rows."""
     limit: float
     cause: str
-    is_binding: bool = True
-    """If not, exceeding the limit only causes a warning."""
     is_finite: bool = True
 
     @property
     def needed(self) -> float:
-        return float(self.by_row.max())
+        """The least tolerance that passes."""
+        return float(self.by_row.max()) / self.sample.leeway
 
     @cached_property
     def row_scores(self) -> np.ndarray:
-        """At most 1 where the row is within its tolerance."""
-        return ratio(self.by_row, np.asarray(self.limit))
+        """At most 1 where the row passes."""
+        return ratio(self.by_row, np.asarray(self.limit * self.sample.leeway))
 
     @cached_property
     def score(self) -> float:
         return float(self.row_scores.max())
+
+    @property
+    def tolerances(self) -> float:
+        """The error in tolerances. For a probe that is more than its score."""
+        return self.score * self.sample.leeway
 
 
 @dataclass(frozen=True)
@@ -72,17 +76,16 @@ class Comparison:
 
     @property
     def score(self) -> float:
-        """The worst binding error as a share of its tolerance."""
+        """The worst error as a share of what it may be."""
         if self.fault:
             return math.inf
-        return max((each.score for each in self.measurements if each.is_binding), default=0.0)
+        return max((each.score for each in self.measurements), default=0.0)
 
     def scores(self) -> dict[Sample, float]:
         """By sample, the worst first."""
         worst = dict.fromkeys(self.by_sample, 0.0)
         for each in self.measurements:
-            if each.is_binding:
-                worst[each.sample] = max(worst[each.sample], each.score)
+            worst[each.sample] = max(worst[each.sample], each.score)
         return dict(sorted(worst.items(), key=lambda item: -item[1]))
 
     @cached_property
@@ -99,7 +102,7 @@ class Comparison:
         """Whether all is within tolerance, apart from rows that are held out."""
         held_out = self.evidence.holdout.is_held_out
         return not self.fault and not any(
-            ((each.row_scores > 1) & ~held_out(each.sample)).any() for each in self.exceeded(binding=True)
+            ((each.row_scores > 1) & ~held_out(each.sample)).any() for each in self.exceeded()
         )
 
     def within(self, evidence: Evidence) -> Comparison | None:
@@ -111,22 +114,24 @@ class Comparison:
         by_sample = {sample: found for sample, found in self.by_sample.items() if sample in samples}
         return replace(self, evidence=evidence, measurements=measurements, by_sample=by_sample)
 
-    def as_if_binding(self, samples: Collection[Sample]) -> Comparison:
+    def without_leeway(self, samples: Collection[Sample]) -> Comparison:
         """The comparison on these samples alone, had they demanded the tolerance. It holds copies of them that do."""
-        strict = {sample: replace(sample, demand=Demand.CLOSE) for sample in samples}
+        strict = {sample: replace(sample, leeway=1) for sample in samples}
         measurements = [
-            replace(each, sample=strict[each.sample], is_binding=True)
-            for each in self.measurements
-            if each.sample in strict
+            replace(each, sample=strict[each.sample]) for each in self.measurements if each.sample in strict
         ]
         return Comparison(
             self.evidence, measurements, {copy: self.by_sample[sample] for sample, copy in strict.items()}
         )
 
-    def exceeded(self, binding: bool) -> list[Measurement]:
-        """The measurements of one kind that are above their limit, the worst first."""
-        found = [each for each in self.measurements if each.is_binding == binding and each.score > 1]
-        return sorted(found, key=lambda each: -each.score)
+    def exceeded(self) -> list[Measurement]:
+        """The measurements that fail, the worst first."""
+        return sorted((each for each in self.measurements if each.score > 1), key=lambda each: -each.score)
+
+    def without_unsteady(self, probes: frozenset[Sample]) -> Comparison:
+        """A candidate must still be finite on them."""
+        kept = [each for each in self.measurements if each.sample not in probes or not each.is_finite]
+        return replace(self, measurements=kept, unsteady=probes)
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
@@ -159,10 +164,10 @@ class Comparison:
 
     @cached_property
     def missed(self) -> dict[Sample, Measurement]:
-        """Each rollout or probe on which the error is too high, whether or not that binds, with its worst figure."""
+        """Each rollout or probe that is beyond the tolerance, even if it passes, with its worst figure."""
         found: dict[Sample, Measurement] = {}
         for each in sorted(self.measurements, key=lambda each: -each.score):
-            if each.score > 1 and each.sample.is_derived and each.sample not in self.unsteady:
+            if each.tolerances > 1 and each.sample.is_derived:
                 found.setdefault(each.sample, each)
         return found
 
@@ -190,9 +195,8 @@ class Tally:
                 pair = (_as_stored(sample, name, values[name]) for values in (expected, actual))
                 differences[name] = self._difference(sample, name, *pair)
             if name in self._evidence.limits:
-                is_binding = sample.demand is Demand.CLOSE or (sample.demand is Demand.FINITE and bool(overflow))
                 found, limit = differences[name], self._evidence.limits[name]
-                self._note(Measurement(name, sample, found.by_row, limit, found.cause, is_binding, not overflow))
+                self._note(Measurement(name, sample, found.by_row, limit, found.cause, not overflow))
         if isinstance(sample.scenario, Recurrence | Decoding):
             errors = [found.relative_l2 for name, found in differences.items() if name in self._evidence.limits]
             self._stepwise.append(stepwise.describe(sample.scenario, max(errors, default=0.0), expected, actual))
@@ -209,7 +213,7 @@ class Tally:
                     f"near ties change {found.count:,} of the {found.total:,} choices of {label!r}, too many to excuse"
                 )
                 needed, limit = np.full(1, found.crowding), self._evidence.limits[outputs[step]]
-                self._note(Measurement(outputs[step], sample, needed, limit, cause, sample.demand is Demand.CLOSE))
+                self._note(Measurement(outputs[step], sample, needed, limit, cause))
 
     def comparison(self, cpu_nodes: list[str] | None = None) -> Comparison:
         near_ties = [
@@ -223,8 +227,7 @@ class Tally:
 
     def _note(self, measurement: Measurement) -> None:
         self._measurements.append(measurement)
-        if measurement.is_binding:
-            self.score_so_far = max(self.score_so_far, measurement.score)
+        self.score_so_far = max(self.score_so_far, measurement.score)
 
     def _difference(self, sample: Sample, name: str, expected: object, actual: object) -> Difference:
         setting, atol = self._evidence.tolerances[name], self._config.atol

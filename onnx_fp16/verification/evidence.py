@@ -5,13 +5,15 @@ All that a verdict may excuse, and every scale that it measures by, is settled h
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from onnx_fp16.config import OptimizationConfig, OutputTolerance, by_glob, tolerance_of, unmatched
-from onnx_fp16.errors import GpuError, InputError, OutOfMemory, RunError, Stalled, warn
+from onnx_fp16.config import OptimizationConfig, OutputTolerance, by_glob, tolerance_of
+from onnx_fp16.errors import CannotBeRun, GpuError, InputError, OutOfMemory, RunError, Stalled, warn
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
@@ -22,18 +24,20 @@ from onnx_fp16.precision.masks import masks_by_value
 from onnx_fp16.progress import advance
 from onnx_fp16.report import Dropped
 from onnx_fp16.runtime.backends import Backend
-from onnx_fp16.runtime.feeds import Feed, Outputs
+from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
 from onnx_fp16.runtime.reference import ReferenceRunner
 from onnx_fp16.samples.lazy_feeds import Origin
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.probes import make_probes
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.storage.scratch import Scratch
+from onnx_fp16.verification.compare.error import relative_error
 from onnx_fp16.verification.compare.profile import Masks
 from onnx_fp16.verification.holdout import Holdout, all_unseen, hold_out
-from onnx_fp16.verification.sample import Demand, Sample
+from onnx_fp16.verification.other_masks import OtherMasks
+from onnx_fp16.verification.sample import Sample
 from onnx_fp16.verification.sample_maker import Run, SampleMaker, refuse_nan
-from onnx_fp16.verification.stepwise import find_rollouts
+from onnx_fp16.verification.stepwise import UNSTEADY, find_rollouts, nudged
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,14 @@ def gather(
     config: OptimizationConfig,
     backend: Backend,
     is_searched: bool,
+    half_inputs: Collection[str],
 ) -> Evidence:
     """Run the reference. If the candidate `is_searched` for, some rows are held out, and the others get probes.
 
-    Synthetic samples always get probes, unless those are off, and never count as unseen.
+    Synthetic samples always get probes, unless those are off, and never count as unseen. The candidate takes the
+    `half_inputs` in the half type.
     """
     names = [value.name for value in reference.model.graph.output]
-    warn(*unmatched("output_tolerances", config.output_tolerances, "output", names))
     tolerances = {name: by_glob(config.output_tolerances, name, tolerance_of(config)) for name in names}
     limits = {
         name: tolerance_of(config) if callable(setting) else setting
@@ -94,16 +99,17 @@ def gather(
     def masks_in(value: str) -> Masks:
         return masked().get(value, ())
 
-    with _open_reference(reference, backend) as runner:
+    with _open_reference(reference, backend) as runner, closing(OtherMasks(reference, backend)) as other_masks:
         model = _Reference(runner, Synthesiser(reference, interface, config.shapes), limits, backend.scratch)
-        runs = model.run_given(given) if given else model.run_synthetic()
+        by_scale = [model.run_given(given)] if given else model.run_synthetic()
+        runs = [run for some in by_scale for run in some]
         examples = [(run.feed.load, run.outputs.load) for run in runs]
-        padding = Padding(interface.inputs, model.try_guess, [] if config.strict else examples)
+        padding = Padding(interface.inputs, model.try_guess, [] if config.strict else examples, other_masks.run)
         finder = RowFinder(
             interface, model.try_guess, list(zip((run.feed.shapes for run in runs), examples, strict=True))
         )
-        maker = SampleMaker(padding, finder, masks_in, limits, backend.scratch)
-        samples = maker.samples(runs)
+        maker = SampleMaker(padding, other_masks, finder, masks_in, limits, backend.scratch)
+        samples = [sample for some in by_scale for sample in maker.samples(some)]
         holdout = Holdout(samples)
         if given and is_searched:
             holdout = hold_out(samples, config.holdout, partial(maker.of_rows, run=model.try_guess))
@@ -113,17 +119,14 @@ def gather(
 
         advance("run the fp32 model step by step")
         found, dropped = find_rollouts(reference, half, interface, model.try_guess, pairs)
-        rollouts = []
-        for rollout in found:
-            demand = Demand.CLOSE if rollout.is_certain else Demand.NOTHING
-            rollouts.append(maker.derived(rollout.name, rollout.feed, rollout.expected, demand, rollout.scenario))
+        rollouts = [maker.derived(each.name, each.feed, each.expected, each.scenario) for each in found]
 
         probes = []
         if config.probes and ((is_searched and config.fp16) or not given):
             advance("run the fp32 model on probes")
-            states = {name for rollout in found if rollout.is_certain for name in rollout.scenario.states}
+            states = {name for rollout in found for name in rollout.scenario.states}
             feeds = [feed for feed, _ in pairs]
-            for probe in make_probes(reference, half, interface, model.try_guess, feeds, states):
+            for probe in make_probes(reference, half, interface, model.try_guess, feeds, states, half_inputs):
                 if isinstance(probe, Dropped):
                     dropped.append(probe)
                 else:
@@ -139,7 +142,7 @@ def gather(
         limits,
         model.slowest,
         runner.notes,
-        dropped,
+        [*model.dropped, *dropped],
         holdout,
         maker,
     )
@@ -153,6 +156,7 @@ class _Reference:
     ) -> None:
         self._runner, self._synthesiser, self._limits, self._scratch = runner, synthesiser, limits, scratch
         self.slowest = 0.0
+        self.dropped: list[Dropped] = []
 
     def run(self, feed: Feed) -> Outputs:
         start = time.perf_counter()
@@ -177,14 +181,16 @@ class _Reference:
                 raise InputError(f"{origin.name}: the fp32 model fails on it: {error}.") from None
         return runs
 
-    def run_synthetic(self) -> list[Run]:
+    def run_synthetic(self) -> list[list[Run]]:
+        """The runs on each scale of images and sound."""
+
         def run_without_nan(feed: Feed) -> Outputs:
             advance("run the fp32 model")
             try:
                 outputs = self.run(feed)
             except Stalled as error:  # Other sizes would only stall again.
                 advice = "It may hold a Loop that never ends. Give real inputs with --samples"
-                raise InputError(f"The fp32 model was stopped on a synthetic sample: {error}. {advice}.") from None
+                raise CannotBeRun(f"The fp32 model was stopped on a synthetic sample: {error}. {advice}.") from None
             try:
                 refuse_nan(outputs, self._limits, {})
             except RunError:  # Unless it is only in the padding, other values may do better.
@@ -192,12 +198,33 @@ class _Reference:
                 refuse_nan(outputs, self._limits, padding.counted(feed, outputs))
             return outputs
 
-        runs = []
-        for number, (feed, outputs) in enumerate(self._synthesiser.samples(run_without_nan), 1):
-            runs.append(Run(f"synthetic sample {number}", OnDisk(feed, self._scratch), OnDisk(outputs, self._scratch)))
+        first, numbers, by_scale = self._synthesiser.first(run_without_nan), itertools.count(1), []
+        scales = self._synthesiser.scale_names(first)
+        for scale, named in enumerate(scales):
+            runs, is_steady = [], True
+            for _, feed, outputs in self._synthesiser.on_scale(run_without_nan, first, scale):
+                is_steady = is_steady and (len(scales) == 1 or self._is_steady(feed, outputs))
+                name = f"synthetic sample {next(numbers)}" + (f", with {named}" if named else "")
+                runs.append(Run(name, OnDisk(feed, self._scratch), OnDisk(outputs, self._scratch)))
+            if runs and is_steady:
+                by_scale.append(runs)
+            else:
+                self.dropped.append(Dropped(f"samples with {named}", "the fp32 model is unsteady or not finite there"))
         if self._synthesiser.has_noise_for_signals:
-            warn("Synthetic input often understates the error on real images and audio. Give --samples.")
-        return runs
+            warn("Noise stands in for the model's input, and often understates the error on real data. Give --samples.")
+        if by_scale:
+            return by_scale
+        return [[Run("synthetic sample 1", OnDisk(first.feed, self._scratch), OnDisk(first.outputs, self._scratch))]]
+
+    def _is_steady(self, feed: Feed, outputs: Outputs) -> bool:
+        try:
+            others = self.run(nudged(feed))
+        except RunError:
+            return False
+        pairs = (
+            pair for name in self._limits for pair in zip(arrays(outputs[name]), arrays(others[name]), strict=False)
+        )
+        return all(relative_error(ours, theirs, OptimizationConfig.atol) <= UNSTEADY for ours, theirs in pairs)
 
 
 def _open_reference(reference: Flow, backend: Backend) -> ReferenceRunner:
@@ -210,7 +237,7 @@ def _open_reference(reference: Flow, backend: Backend) -> ReferenceRunner:
             cause = f"it does not know the operator {', '.join(unknown)}. Name its library with --op-library PATH"
         elif unknown:
             cause += ". Check that --op-library names the library of each custom operator"
-        raise InputError(
+        raise CannotBeRun(
             f"onnxruntime cannot run the fp32 model, so nothing can be verified: {cause}. "
             "--no-verify converts without running it."
         ) from None

@@ -28,7 +28,6 @@ from onnx_fp16.verification.evidence import Evidence
 from onnx_fp16.verification.sample import Sample
 
 _POOLED = 64  # The scores of so many samples show their scale, and are in memory together.
-_UNSTEADY = 1e-2  # For a change of 1e-5 in the input.
 
 
 class Judge:
@@ -65,10 +64,8 @@ class Judge:
     def compare_on_everything(self, candidate: ModelProto) -> Comparison:
         """On the samples, the rollouts and the probes."""
         found = self.compare(candidate, self.evidence.everything, shows_progress=True)
-        missed = {each.sample for each in found.exceeded(binding=False)}
-        return replace(
-            found, unsteady=frozenset(p for p in self.evidence.probes if p in missed and not self._is_steady(p))
-        )
+        missed = (probe for probe in self.evidence.probes if probe in found.missed)
+        return found.without_unsteady(frozenset(probe for probe in missed if not self._is_steady(probe)))
 
     def compare(
         self,
@@ -120,7 +117,7 @@ class Judge:
                 with suppress(RunError), self.backend.open_reference(self.reference.model) as runner:
                     tally.add(probe, probe.expected.load(), runner.run(stepwise.nudged(feed)))
                 errors = tally.comparison().by_sample.get(probe, {}).values()
-                self._steady[probe] = all(found.relative_l2 <= _UNSTEADY for found in errors)
+                self._steady[probe] = all(found.relative_l2 <= stepwise.UNSTEADY for found in errors)
         return self._steady[probe]
 
     def _with_rows_matched(
@@ -130,7 +127,7 @@ class Judge:
 
         It does if the two models do not select alike, or if the worst sample fails without any near tie.
         """
-        worst = next((each.sample for each in plain.exceeded(binding=True)), None)
+        worst = next((each.sample for each in plain.exceeded()), None)
         flow, half = Flow(candidate), self.target.half
         counterparts = selections.counterparts(self.selecting, flow, half)
         theirs = [step.outputs[-1] for step in counterparts]

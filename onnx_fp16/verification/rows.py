@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.progress import advance
-from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.feeds import Feed, RunModel
 from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.samples.variations import varied
 from onnx_fp16.verification.judge import Judge
@@ -20,9 +20,9 @@ def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
     """None if the sample has only one row, or if the fp32 model does not take one row of it."""
     if sample.rows.count < 2 or sample.scenario is not ONCE:
         return
-    with suppress(RunError), judge.backend.open_reference(judge.reference.model) as runner:
+    with suppress(RunError), _reference(judge) as run:
         for row in range(sample.rows.count):
-            if not (found := judge.evidence.maker.of_rows(sample, [row], runner.run)):
+            if not (found := judge.evidence.maker.of_rows(sample, [row], run)):
                 return
             yield found
 
@@ -32,10 +32,10 @@ def hardest_rows(judge: Judge, samples: list[Sample], scores: Mapping[Sample, np
     large = [sample for sample in samples if sample in scores and sample.rows.count > most]
     smaller: dict[Sample, Sample | None] = {}
     if large:
-        with suppress(RunError), judge.backend.open_reference(judge.reference.model) as runner:
+        with suppress(RunError), _reference(judge) as run:
             for sample in large:
                 rows = np.sort(np.argsort(-scores[sample], kind="stable")[:most]).tolist()
-                smaller[sample] = judge.evidence.maker.of_rows(sample, rows, runner.run)
+                smaller[sample] = judge.evidence.maker.of_rows(sample, rows, run)
     return [smaller.get(sample) or sample for sample in samples]
 
 
@@ -50,11 +50,17 @@ def rows_like_the_samples(judge: Judge, count: int) -> list[Sample]:
         feed = sample.feed.load()
         return sample.rows.take(feed, [int(rng.integers(sample.rows.count))]) if takes_one_row else feed
 
-    with suppress(RunError), judge.backend.open_reference(judge.reference.model) as runner:
+    with suppress(RunError), _reference(judge) as run:
         for number in range(count):
             advance("make rows like the samples", number, count)
             sample, other = (evidence.samples[at % len(evidence.samples)] for at in (number, rng.integers(2**31)))
             feed = varied(evidence.interface, any_row(sample), any_row(other), rng)
-            if feed and (found := evidence.maker.like(sample, f"a row made from {sample.name}", feed, runner.run)):
+            if feed and (found := evidence.maker.like(sample, f"a row made from {sample.name}", feed, run)):
                 made.append(found)
     return made
+
+
+@contextmanager
+def _reference(judge: Judge) -> Iterator[RunModel]:
+    with judge.backend.open_reference(judge.reference.model) as runner, closing(judge.evidence.maker.other_masks):
+        yield runner.run

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from onnx_fp16.interface.padding import Counted
 from onnx_fp16.interface.rows import Rows
@@ -13,15 +12,8 @@ from onnx_fp16.samples.probes import Change
 from onnx_fp16.samples.scenario import ONCE, Scenario
 from onnx_fp16.verification.compare.profile import Profile
 
-
-class Demand(Enum):
-    """What a candidate must do on a sample to pass."""
-
-    CLOSE = auto()
-    FINITE = auto()
-    """A larger error than the tolerance only causes a warning."""
-    NOTHING = auto()
-    """Even a NaN only causes a warning."""
+PROBE_LIMIT = 5
+"""In tolerances. A probe lies beyond the traffic on purpose, so a smaller error may just be that of a harder input."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +27,8 @@ class Sample:
     rows: Rows = field(default_factory=Rows)
     counted: Counted = field(default_factory=dict)
     scenario: Scenario = ONCE
-    demand: Demand = Demand.CLOSE
+    leeway: float = 1
+    """How many tolerances it may be off before the check fails."""
     is_derived: bool = False
     """Whether it is a rollout or a probe, which is judged alone, and not one of the samples that the verdict names."""
     change: Change | None = None

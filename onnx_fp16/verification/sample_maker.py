@@ -19,7 +19,8 @@ from onnx_fp16.samples.scenario import ONCE, Recurrence, Scenario
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.verification.compare.error import in_rows
 from onnx_fp16.verification.compare.profile import Masks, Profile, Reference, Scales, profile_of
-from onnx_fp16.verification.sample import Demand, Sample
+from onnx_fp16.verification.other_masks import OtherMasks
+from onnx_fp16.verification.sample import PROBE_LIMIT, Sample
 from onnx_fp16.verification.thinning import is_thinned, thinned
 
 
@@ -35,6 +36,8 @@ class SampleMaker:
     """Adds to a feed and its outputs all that is needed to judge them."""
 
     padding: Padding
+    other_masks: OtherMasks
+    """The model that `padding` runs. Whoever makes samples closes it afterwards."""
     row_finder: RowFinder
     masks_in: Callable[[str], Masks]
     limits: Mapping[str, float]
@@ -75,7 +78,6 @@ class SampleMaker:
         name: str,
         feed: Feed,
         outputs: Outputs,
-        demand: Demand,
         scenario: Scenario = ONCE,
         counted: Counted | None = None,
         usual: Mapping[str, Profile] | None = None,
@@ -83,7 +85,7 @@ class SampleMaker:
         """`usual` has the profiles of the samples, for a probe."""
         stored, expected = OnDisk(feed, self.scratch), OnDisk(outputs, self.scratch)
         rows = Rows() if isinstance(scenario, Recurrence) else self.row_finder.rows(stored.shapes, outputs)
-        sample = Sample(name, stored, expected, {}, rows, counted or {}, scenario, demand, is_derived=True)
+        sample = Sample(name, stored, expected, {}, rows, counted or {}, scenario, is_derived=True)
         profiles = {}
         for output in outputs:
             own, spread = self._profile(output, [sample]), usual[output].line_spread if usual else 0.0
@@ -102,10 +104,8 @@ class SampleMaker:
                 outputs[name] = thinned(value)
                 if name in counted:
                     counted[name] = thinned(np.broadcast_to(counted[name], value.shape))
-        sample = self.derived(
-            f"the probe {probe.change.name}", probe.feed, outputs, Demand.FINITE, ONCE, counted, usual
-        )
-        return replace(sample, change=probe.change, seconds=probe.seconds)
+        sample = self.derived(f"the probe {probe.change.name}", probe.feed, outputs, ONCE, counted, usual)
+        return replace(sample, leeway=PROBE_LIMIT, change=probe.change, seconds=probe.seconds)
 
     def _profile(self, output: str, samples: Sequence[Sample]) -> Profile:
         def references() -> Iterator[Reference]:

@@ -31,6 +31,8 @@ _RECURRENCE_SECONDS = 12.0  # Nominal ones, for all steps together.
 _FEWEST_STEPS_FOR_A_GUESS = 128
 _MOST_FEEDS = 64  # That a recurrence goes through in its last steps. They are held in memory.
 _NUDGE = 1e-5
+UNSTEADY = 1e-2
+"""If a nudge to the input changes the fp32 model's output by more than this, no answer is right there."""
 _CHAOTIC = 100  # An fp32 model that amplifies a nudge this much has no trajectory that a candidate could follow.
 
 
@@ -41,8 +43,6 @@ class Rollout:
     scenario: Recurrence | Decoding
     feed: Feed
     expected: Outputs
-    is_certain: bool
-    """Whether it is certain that the model is used in this way."""
     cut_short: str = ""
     """Why it has fewer steps than were planned, if it has."""
 
@@ -72,9 +72,9 @@ def find_rollouts(
     rollouts: list[Rollout] = []
     dropped: list[Dropped] = []
 
-    def recurrence(chosen: list[State], is_certain: bool) -> Rollout | None:
+    def recurrence(chosen: list[State]) -> Rollout | None:
         alike = (stored.load() for stored, _ in samples if stored.shapes == smallest[0].shapes)
-        return _recur(chosen, affordable_steps, run, feed, outputs, list(islice(alike, _MOST_FEEDS)), is_certain)
+        return _recur(chosen, affordable_steps, run, feed, outputs, list(islice(alike, _MOST_FEEDS)))
 
     def add(
         found: Rollout | None, state: State, why_not: str = "the fp32 model gives no steady result that way"
@@ -87,13 +87,13 @@ def find_rollouts(
 
     has_cache = any(state.grows for state in certain)
     if certain:
-        add(_decode(interface, certain, run, feed, outputs) if has_cache else recurrence(certain, True), certain[0])
+        add(_decode(interface, certain, run, feed, outputs) if has_cache else recurrence(certain), certain[0])
     if len(states) > len(certain) and not has_cache:
         guess = next(state for state in states if not state.is_certain)
         if affordable_steps < _FEWEST_STEPS_FOR_A_GUESS:
             add(None, guess, "that pair is only a guess, and a step takes long")
         else:
-            add(recurrence(states, False), guess)
+            add(recurrence(states), guess)
     return rollouts, dropped
 
 
@@ -111,7 +111,7 @@ def _decode(interface: Interface, states: list[State], run: RunModel, feed: Feed
         return None
     tokens = [step[decoding.logits].argmax(-1)[:, None] for step in steps] if decoding.logits else []
     cut_short = "the fp32 model refuses them, or gives NaN" if len(steps) < DECODED_TOKENS else ""
-    return Rollout(replace(decoding, steps=len(steps), tokens=tokens), feed, decoding.joined(steps), True, cut_short)
+    return Rollout(replace(decoding, steps=len(steps), tokens=tokens), feed, decoding.joined(steps), cut_short)
 
 
 def _recur(
@@ -121,7 +121,6 @@ def _recur(
     feed: Feed,
     outputs: Outputs,
     alike: list[Feed],
-    is_certain: bool,
 ) -> Rollout | None:
     """`alike` has the feeds of the same shapes as `feed`."""
     pairs = {state.input: state.output for state in states}
@@ -142,7 +141,7 @@ def _recur(
                 expected = recurrence.play(run, start)
             if steady:
                 cut_short = "the fp32 model explodes or turns chaotic there" if steady < len(ends) else ""
-                return Rollout(recurrence, start, expected, is_certain, cut_short)
+                return Rollout(recurrence, start, expected, cut_short)
     return None
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx_fp16.report import Dropped, Excuse, OutputError, ProbeResult, RowBin, RowError
 from onnx_fp16.report.text import rounded_up
+from onnx_fp16.samples.scenario import Recurrence
 from onnx_fp16.verification import spans
 from onnx_fp16.verification.compare import excuses
 from onnx_fp16.verification.compare.error import Difference
@@ -23,20 +24,22 @@ def beyond_tolerance(comparison: Comparison) -> list[str]:
     failed, lines = _failed_outputs(comparison), []
     for name, worst in list(failed.items())[:_LISTED_OUTPUTS]:
         place = worst.sample.row_name(int(worst.by_row.argmax()) if len(worst.by_row) > 1 else None)
-        lines.append(f"Output {name!r} fails on {place}: {worst.cause} (tolerance {worst.limit:.1e}).")
+        leeway = f", of which a probe may use {worst.sample.leeway:g} times" if worst.sample.leeway > 1 else ""
+        line = f"Output {name!r} fails on {place}: {worst.cause} (tolerance {worst.limit:.1e}{leeway})."
+        if isinstance(worst.sample.scenario, Recurrence):
+            line += f" If nothing is ever fed back, give --input-role {next(iter(worst.sample.scenario.states))}=data."
+        lines.append(line)
     if len(failed) > _LISTED_OUTPUTS:
         lines.append(f"{len(failed) - _LISTED_OUTPUTS} more outputs fail.")
     if failed:
-        lines.append(_tolerance_advice(max(each.needed for each in comparison.exceeded(binding=True))))
+        lines.append(_tolerance_advice(max(each.needed for each in comparison.exceeded())))
     return lines
 
 
 def beyond_the_samples(comparison: Comparison) -> list[str]:
-    """A sentence for each probe or rollout on which the model stops being right."""
+    """A sentence for each probe that passes, but not within the tolerance."""
     return [
-        f"Output {worst.output!r} stops being right on {sample.name}: {worst.cause}."
-        if sample.change
-        else f"The model may drift. After {sample.name}, output {worst.output!r} is wrong: {worst.cause}."
+        f"Output {worst.output!r} stops being within tolerance on {sample.name}: {worst.cause}."
         for sample, worst in comparison.missed.items()
     ]
 
@@ -124,7 +127,7 @@ def _judged_probes(comparison: Comparison) -> list[Sample]:
 def _failed_outputs(comparison: Comparison) -> dict[str, Measurement]:
     """Each output whose error is too high, with its worst figure. The worst output comes first."""
     failed: dict[str, Measurement] = {}
-    for each in comparison.exceeded(binding=True):
+    for each in comparison.exceeded():
         failed.setdefault(each.output, each)
     return failed
 

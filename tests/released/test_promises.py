@@ -84,7 +84,8 @@ def test_the_example_of_padding_runs():
 @pytest.mark.parametrize("path", files("*/configs/*"))
 def test_a_config_file_gives_the_settings_that_it_holds(path):
     written = json.loads(path.read_text()) if path.suffix == ".json" else tomllib.loads(path.read_text())
-    read = json.loads(json.dumps(dataclasses.asdict(OptimizationConfig.from_file(path))))
+    flags = {key: written[key] for key in ("op_libraries", "trust_remote_code") if key in written}
+    read = json.loads(json.dumps(dataclasses.asdict(OptimizationConfig.from_file(path, **flags))))
     assert written
     assert {key: read[key] for key in written} == written
 

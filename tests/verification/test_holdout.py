@@ -108,7 +108,7 @@ def test_the_texts_of_one_file_stay_on_one_side_and_the_worst_is_named_by_its_pl
 
     for name, count in (("a", 50), ("b", 50)):
         (tmp_path / f"{name}.txt").write_text("\n".join(f"{name} {'c ' * n}" for n in range(count)))
-    folder = tiny_models.bert(tmp_path / "model").path
+    folder = tiny_models.bert(tmp_path / "model")
 
     result = optimize(folder, tmp_path / "out", samples=[tmp_path / "a.txt", tmp_path / "b.txt"])
 
@@ -121,7 +121,7 @@ def test_the_texts_of_one_file_stay_on_one_side_and_the_worst_is_named_by_its_pl
 def test_the_steps_of_a_decoder_on_one_prompt_count_as_one_row(tmp_path):
 
     (tmp_path / "a.txt").write_text("\n".join(f"a b {'c ' * n}" for n in range(24)))
-    folder = tiny_models.llama(tmp_path / "model").path
+    folder = tiny_models.llama(tmp_path / "model")
 
     (report,) = optimize(folder, tmp_path / "out", samples=tmp_path / "a.txt").graphs.values()
 

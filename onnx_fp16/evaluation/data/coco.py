@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnx_fp16.errors import InputError, warn
+from onnx_fp16.evaluation.classes import PLACEHOLDER
 from onnx_fp16.evaluation.data.images import images_in
 from onnx_fp16.libraries import explained
 from onnx_fp16.samples.readers.columns import key
@@ -18,6 +19,9 @@ from onnx_fp16.samples.readers.texts import lines
 
 Found = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Boxes by their corners, the model's class numbers, and scores."""
+
+_AS_GOOD = 0.5
+"""With the right classes, a detector keeps at least this share of the score that it gets if classes do not count."""
 
 
 class Annotations:
@@ -35,9 +39,12 @@ class Annotations:
         if len(self.files) < len(named):
             warn(f"{folder} holds {len(self.files)} of the {len(named)} images that {path.name} names.")
         self._categories = {n: categories[key(name)] for n, name in class_names.items() if key(name) in categories}
-        if not self._categories:
-            warn(f"No category in {path.name} has the name of one of the model's classes, so their numbers are used.")
+        self._is_guessed = not self._categories
+        self._own_names = [name for name in class_names.values() if not PLACEHOLDER.fullmatch(name)]
+        if self._is_guessed:
             self._categories = {number: number for number in categories.values()}
+        elif unknown := sorted(categories.keys() - set(map(key, class_names.values()))):
+            warn(f"The model has no class for {len(unknown)} categories of {path.name}, such as {unknown[0]!r}.")
 
     @classmethod
     def find(cls, folder: Path, class_names: Mapping[int, str]) -> "Annotations | None":
@@ -53,14 +60,32 @@ class Annotations:
 
     def mean_average_precision(self, by_image: Mapping[Any, Found]) -> float | None:
         """Over thresholds of intersection over union from 0.5 to 0.95, as pycocotools computes it."""
+        if self._is_guessed and self._own_names:
+            raise self._mismatch(f"The model's classes have other names, such as {self._own_names[0]!r}")
+        found = self._score(by_image, by_class=True)
+        if self._is_guessed:
+            if found is not None and found < _AS_GOOD * (self._score(by_image, by_class=False) or 0):
+                raise self._mismatch("Taken by their numbers, the boxes that the model finds have the wrong classes")
+            warn(f"The model names no classes, so those of {self._path.name} are taken by their numbers.")
+        return found
+
+    def _mismatch(self, evidence: str) -> InputError:
+        return InputError(
+            f"No category in {self._path.name} has the name of one of the model's classes. {evidence}. "
+            "Name the categories as `id2label` in the model's config.json does."
+        )
+
+    def _score(self, by_image: Mapping[Any, Found], by_class: bool) -> float | None:
+        """Unless it is `by_class`, a box counts whatever its class."""
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval
 
+        any_category = next(iter(self._categories.values()), None)
         results = [
-            {"image_id": image, "category_id": self._categories[kind], "bbox": [x, y, x2 - x, y2 - y], "score": score}
+            {"image_id": image, "category_id": category, "bbox": [x, y, x2 - x, y2 - y], "score": score}
             for image, found in by_image.items()
             for (x, y, x2, y2), kind, score in zip(*(part.tolist() for part in found), strict=True)
-            if kind in self._categories
+            if (category := self._categories.get(kind) if by_class else any_category) is not None
         ]
         if not results:
             return 0.0
@@ -70,6 +95,7 @@ class Annotations:
             truth.createIndex()
             scoring = COCOeval(truth, truth.loadRes(results), "bbox")
             scoring.params.imgIds = list(by_image)
+            scoring.params.useCats = int(by_class)
             scoring.evaluate()
             scoring.accumulate()
             scoring.summarize()

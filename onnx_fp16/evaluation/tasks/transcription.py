@@ -1,9 +1,13 @@
 """Speech or writing to text, scored by word and character error rates."""
 
+import math
 import unicodedata
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from onnx_fp16.errors import InputError, warn
+import numpy as np
+
+from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data import metadata
 from onnx_fp16.evaluation.metrics.base import Metric
 from onnx_fp16.evaluation.model_pair import Graphs
@@ -66,7 +70,10 @@ class Transcription(RowByRow):
         return [Case(row.name, row.file, row.value) for row in metadata.rows(folder, [named] if named else _COLUMNS)]
 
     def answer(self, graphs: Graphs, case: Case) -> str:
-        values = self._senses.images([case.given]) if self._reads_images else self._sound(case)
+        parts = [self._senses.images([case.given])] if self._reads_images else self._windows(case)
+        return " ".join(filter(None, (self._text_of(graphs, values) for values in parts)))
+
+    def _text_of(self, graphs: Graphs, values: Feed) -> str:
         if graphs.encoder:
             tokens = self._greedy.answer(graphs, values, self._greedy.positions)
             return str(self._words.decode(tokens, skip_special_tokens=True)).strip()
@@ -77,11 +84,14 @@ class Transcription(RowByRow):
     def shown(self, answer: str) -> str:
         return answer
 
-    def _sound(self, case: Case) -> Feed:
+    def _windows(self, case: Case) -> Iterator[Feed]:
+        """A model such as Whisper hears only so much at a time, so a longer clip is cut into equal parts."""
         wave, window = read_audio(case.given, self._senses.sampling_rate), self._senses.audio_window
-        if window and len(wave) > window:
-            warn(f"The model hears only the first {window // self._senses.sampling_rate} s of {case.place}.")
-        return self._senses.audio([wave])
+        count = math.ceil(len(wave) / window) if window else 1
+        note = "Clips that are longer than the model hears at once were transcribed in parts."
+        if count > 1 and note not in self.notes:
+            self.notes.append(note)
+        return (self._senses.audio([part]) for part in np.array_split(wave, max(count, 1)))
 
 
 def plain(text: str) -> str:

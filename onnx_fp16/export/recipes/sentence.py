@@ -25,11 +25,17 @@ def export_sentence_model(checkpoint: Checkpoint) -> Exported:
     if backbone is None:
         raise InputError(f"{folder.name} has no transformer as its first module, so it cannot be exported.")
     backbone.config.use_cache = False
-    if any(getattr(module, "include_prompt", True) is False for module in model):
-        warn(f"{folder.name} leaves prompts out of its pooling, but sentence_embedding pools every token.")
+    pools_every_token = all(getattr(module, "include_prompt", True) for module in model.modules())
+    if not pools_every_token:
+        warn(
+            f"{folder.name} leaves prompts out of its pooling, and a graph cannot tell where a prompt ends. So it has "
+            "no sentence_embedding output. sentence-transformers pools its last_hidden_state rightly."
+        )
 
     def compute(feed: Tensors) -> Tensors:
         features = model(dict(feed))
+        if not pools_every_token:
+            return {"last_hidden_state": features["token_embeddings"]}
         embedding = features["sentence_embedding"]
         return {
             "last_hidden_state": features["token_embeddings"],

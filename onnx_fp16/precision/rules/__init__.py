@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Keep
-from onnx_fp16.precision.rules import counting, digits, kernels, levels, sums, weights
+from onnx_fp16.precision.rules import counting, digits, kernels, levels, roots, sums, weights
 
 RULES = (
     kernels.without_half_kernel,
@@ -33,6 +35,7 @@ RULES = (
     digits.large_beside_small,
     digits.differences_of_inputs,
     digits.compared_with_edges,
+    roots.cancelling_sums,
 )
 
 
@@ -45,4 +48,6 @@ def apply_rules(facts: Facts) -> dict[str, Keep]:
                 continue
             if step.key not in kept or (keep.exact and not kept[step.key].exact):
                 kept[step.key] = keep
+            elif keep.all_digits:
+                kept[step.key] = replace(kept[step.key], all_digits=True)
     return kept

@@ -24,7 +24,7 @@ def shape_arithmetic(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     }
     counts |= {step.key for step in flow.steps if step.op == "Range"}
     reason = f"computes with sizes or indices; {facts.half.label} counts only to {facts.half.largest_count}"
-    keep = Keep("shape arithmetic", reason, exact=True)
+    keep = Keep("shape arithmetic", reason, exact=True, all_digits=True)
     for step in flow.steps:
         on_counts = any(name in counts for name in step.data) and counts.issuperset(flow.computed(step))
         if on_counts and not facts.is_layer(step):
@@ -46,7 +46,7 @@ def rounded_values(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     reason = (
         f"its result becomes a whole number or a size, which an error of {facts.half.rounding_text} can change by one"
     )
-    return ((step, Keep("rounded later", reason, exact=True)) for step in sinks + before)
+    return ((step, Keep("rounded later", reason, exact=True, all_digits=True)) for step in sinks + before)
 
 
 def positions(facts: Facts) -> Iterator[tuple[Step, Keep]]:
@@ -55,7 +55,7 @@ def positions(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     # Just below half of the largest count, neighbouring values are 0.5 apart.
     angle = float(f"{facts.half.largest_count / 2:.1g}")
     reason = f"near {angle:.0f} an {facts.half.label} angle is off by a quarter radian"
-    keep = Keep("position into Sin or Cos", reason, exact=True)
+    keep = Keep("position into Sin or Cos", reason, exact=True, all_digits=True)
     return ((step, keep) for step in flow.upstream(waves, lambda step: bool(step.writes)))
 
 
@@ -68,7 +68,8 @@ def output_lengths(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     lengths = [step.inputs[_LENGTHS[step.op]] for step in flow.steps if step.op in _LENGTHS]
     arithmetic = flow.upstream(lengths, lambda step: step.op not in MATRIX | COMPARISONS | {"NonZero", "TopK"})
     predicted = [step.key for step in arithmetic if _rounds(facts, step) and step.key in facts.activations]
-    keep = Keep("decides a length", "feeds a length that is rounded; off by one, it shifts the output", exact=True)
+    reason = "feeds a length that is rounded; off by one, it shifts the output"
+    keep = Keep("decides a length", reason, exact=True, all_digits=True)
     return ((step, keep) for step in _predictor_if_small(flow, predicted))
 
 
@@ -80,7 +81,10 @@ def phases(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     reason = (
         f"feeds a frequency that is summed into a phase, where an error of {facts.half.rounding_text} keeps growing"
     )
-    return ((step, Keep("decides a phase", reason, exact=True)) for step in _predictor_if_small(flow, totals))
+    return (
+        (step, Keep("decides a phase", reason, exact=True, all_digits=True))
+        for step in _predictor_if_small(flow, totals)
+    )
 
 
 def _becomes_an_angle(flow: Flow, total: str) -> bool:

@@ -7,7 +7,10 @@ model takes one of its feeds. Probes are sized by their cost, so that together t
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
+
+import numpy as np
 
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow
@@ -26,9 +29,23 @@ _ALWAYS_MADE = 2  # However costly the model is.
 
 
 def make_probes(
-    flow: Flow, half: HalfType, interface: Interface, run: RunModel, samples: Sequence[OnDisk], states: Collection[str]
+    flow: Flow,
+    half: HalfType,
+    interface: Interface,
+    run: RunModel,
+    samples: Sequence[OnDisk],
+    states: Collection[str],
+    half_inputs: Collection[str],
 ) -> Iterator[Probe | Dropped]:
-    """`samples` holds the feeds. The inputs named in `states` are left as they are."""
+    """`samples` holds the feeds. The inputs named in `states` are left as they are.
+
+    No caller can give the `half_inputs` a value that the half type does not hold, so no probe does.
+    """
+
+    def as_callers_give_it(feed: Feed) -> Feed:
+        bounded = {name: np.clip(feed[name], -half.largest, half.largest) for name in half_inputs if name in feed}
+        return feed | {name: np.asarray(values.astype(half.dtype), values.dtype) for name, values in bounded.items()}
+
     sources = Sources(flow, half, interface, samples, states)
     made = 0
     # The most telling come first. Sizes come last, and take what is left of the budget.
@@ -37,7 +54,8 @@ def make_probes(
             if made >= _ALWAYS_MADE and proposal.seconds > sources.budget:
                 yield from _dropped(islice(proposal.choices, 1), "it would take longer than the samples do")
                 continue
-            for found in _until_accepted(proposal, run):
+            choices = ((change, as_callers_give_it(feed)) for change, feed in proposal.choices)
+            for found in _until_accepted(replace(proposal, choices=choices), run):
                 if isinstance(found, Probe):
                     sources.budget -= proposal.seconds
                     made += 1

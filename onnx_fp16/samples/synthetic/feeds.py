@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_fp16.errors import InputError
+from onnx_fp16.errors import CannotBeRun, InputError
 from onnx_fp16.graph.io import has_word
 from onnx_fp16.interface.roles import Input, Role
 from onnx_fp16.runtime.feeds import Feed
-from onnx_fp16.samples.synthetic import textures
+from onnx_fp16.samples.synthetic import signals
 
 MAX_ELEMENTS = 2**28
 """In one synthetic feed: a gigabyte of fp32."""
@@ -36,6 +36,10 @@ class Recipe:
     """For each row in turn, the share that is not padding."""
     variant: int = 0
     """Chooses flags, and seeds the values."""
+    scale: int = 0
+    """Which of their usual scales images and sound are on."""
+    stretch: int = 1
+    """How many times wider than high an image is."""
 
 
 def make_feed(inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int], like: Feed | None = None) -> Feed:
@@ -43,7 +47,7 @@ def make_feed(inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int],
     shapes = shapes_of(inputs, recipe, fixed, like)
     total = sum(math.prod(max(size, 1) for size in shape) for shape in shapes.values())
     if total > MAX_ELEMENTS or any(len(shape) > _HIGHEST_RANK for shape in shapes.values()):
-        raise InputError(
+        raise CannotBeRun(
             f"A synthetic sample would have {total:,} elements, and the limit is {MAX_ELEMENTS:,}. "
             "Give --samples, or smaller sizes with --shape."
         )
@@ -133,7 +137,8 @@ class _Sizer:
             return 3
         if recipe.unnamed_is_batch and not name and spec is not self.inputs[0]:
             return recipe.batch
-        return recipe.length
+        is_width = len(spec.shape) == 4 and axis == (2 if spec.shape[3] in (1, 3) else 3)
+        return recipe.length * (recipe.stretch if is_width else 1)
 
 
 def _values(spec: Input, shape: tuple[int, ...], recipe: Recipe, length: int, rng: np.random.Generator) -> np.ndarray:
@@ -155,13 +160,12 @@ def _values(spec: Input, shape: tuple[int, ...], recipe: Recipe, length: int, rn
             return np.full(shape, spec.choices[recipe.variant % len(spec.choices)])
     if spec.is_setting and spec.dtype.kind != "O":
         return _setting(spec, shape, recipe, rng)
+    if signals.scales_of(spec, shape) and (spec.dtype.kind == "f" or not recipe.positive):
+        return _signal(spec, shape, recipe, rng)
     if spec.dtype.kind == "f":
-        return _floats(spec, shape, recipe, rng)
+        return _noise(spec, shape, recipe, rng)
     if spec.dtype == np.uint8 and not recipe.positive:
-        axes = spec.image_axes(shape)
-        return 255 * textures.pictures(shape, axes, rng) if axes else rng.integers(0, 256, shape)
-    if spec.dtype == np.int16 and spec.role is Role.AUDIO:
-        return 32767 * textures.voices(shape, rng)
+        return rng.integers(0, 256, shape)
     if spec.dtype.kind == "O":
         return rng.choice(["a", "the", "model", "half"], shape)
     return rng.random(shape) < 0.5 if spec.dtype.kind == "b" else rng.integers(0, 2, shape)
@@ -175,16 +179,19 @@ def _setting(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random
     return rng.uniform(0.5, 1, shape)
 
 
-def _floats(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
-    if axes := spec.image_axes(shape):
-        pictures = textures.pictures(shape, axes, rng)
-        if spec.full_scale:
-            return spec.full_scale * pictures
-        return 0.05 + 0.95 * pictures if recipe.positive else 4 * pictures - 2  # As after ImageNet's normalisation.
+def _signal(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
+    scales = signals.scales_of(spec, shape)
+    low, high = scales[recipe.scale % len(scales)]
+    if recipe.positive:
+        low = 0.05 * high
+    if spec.role is Role.AUDIO:
+        return low + (high - low) * (signals.voices(shape, rng) + 1) / 2
+    return low + (high - low) * signals.pictures(shape, spec.image_axes(shape), recipe.variant, rng)
+
+
+def _noise(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
     if recipe.positive:
         return rng.uniform(0.05, 1, shape)
-    if spec.role is Role.AUDIO:
-        return (spec.full_scale or 1) * textures.voices(shape, rng)
     # Another model's states are small. At a scale of 1, attention over them is chaotic even in fp32.
     return rng.standard_normal(shape, np.float32) * (0.1 if spec.is_embedding else 1)
 

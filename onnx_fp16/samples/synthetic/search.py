@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnx_fp16.errors import InputError, RunError, suggestion
+from onnx_fp16.errors import CannotBeRun, InputError, RunError, suggestion
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
 from onnx_fp16.interface.decoding import next_feed
@@ -18,10 +18,13 @@ from onnx_fp16.interface.roles import Input, Role
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
 from onnx_fp16.samples.cost import cost_of, predicts_its_length
 from onnx_fp16.samples.synthetic.feeds import Recipe, axis_names, distinct_feeds, make_feed, shapes_of
+from onnx_fp16.samples.synthetic.signals import scales_of
 from onnx_fp16.targets.half import FLOAT16
 
 SAMPLE_COUNT = 4
+_FEWEST_ON_A_SCALE = 2
 _SHORT_PHRASE = 12
+_LOW_IMAGE, _WIDE = 64, 8
 _AFFORDABLE = 0.75  # Nominal seconds for one sample.
 
 
@@ -48,39 +51,58 @@ class Synthesiser:
 
     @property
     def has_noise_for_signals(self) -> bool:
-        """Whether made-up values stand in for what may be images or audio."""
-        return any(len(spec.shape) > 1 for spec in _signals(self.inputs))
+        """Whether noise stands in for measurements that are no images or sound, such as a spectrogram."""
+        shapes = shapes_of(self.inputs, _recipes(self.inputs)[0], self.shapes)
+        return any(len(spec.shape) > 1 and not scales_of(spec, shapes[spec.name]) for spec in _signals(self.inputs))
 
-    def samples(self, run: RunModel) -> Iterator[tuple[Feed, Outputs]]:
-        """Each sample's feed, with what the model gives for it."""
+    def scale_names(self, first: Accepted) -> list[str]:
+        """For each scale that images and sound are tried on, such as "'x' from 0 to 255". There is at least one."""
+        scales = {spec.name: scales_of(spec, first.feed[spec.name].shape) for spec in self.interface.tensors.values()}
+        name = max(scales, key=lambda name: len(scales[name]), default="")
+        return [f"{name!r} from {low:g} to {high:g}" for low, high in scales.get(name, ())] or [""]
+
+    def first(self, run: RunModel) -> Accepted:
         recipes = _recipes(self.inputs)
         if predicts_its_length(self.flow):
             recipes.insert(0, Recipe(1, _SHORT_PHRASE))
         first = self._first_accepted(run, self._affordable_first(recipes))
         if first is None:
             make_feed(self.inputs, recipes[0], self.shapes)  # If it is too large, that is the cause to name.
-            raise InputError(
+            raise CannotBeRun(
                 f"No synthetic sample runs on this model: {self.first_error}. "
                 "Give real inputs with --samples, or the sizes of dynamic axes with --shape."
             )
-        yield first.feed, first.outputs
+        return first
+
+    def on_scale(self, run: RunModel, first: Accepted, scale: int) -> Iterator[Accepted]:
+        """Samples like the first, which is among those on scale 0. There are none if the model refuses the scale."""
+        if not scale:
+            yield first
         if not self.inputs:
             return
+        count = max(SAMPLE_COUNT // len(self.scale_names(first)), _FEWEST_ON_A_SCALE)
         latest, cache = first, self.interface.cache
-        for variant in range(1, SAMPLE_COUNT):
+        for variant in range(max(scale * count, 1), (scale + 1) * count):
             if cache and variant % 2:  # Every other sample of a decoder is the step after the one before.
                 feed = next_feed(self.interface, cache, latest.feed, latest.outputs)
                 if (outputs := self._outputs(run, feed)) is not None:
-                    yield feed, outputs
+                    yield Accepted(latest.recipe, feed, outputs)
                     continue
-            recipes = [replace(first.recipe, variant=variant)]
-            if variant > 1:
-                length = max(first.recipe.length * (3 + variant) // 4, 1)
-                batch = min(1 + variant % 3, first.recipe.batch + 1)
-                recipes.insert(0, replace(recipes[0], batch=batch, length=length))
-            if found := self._first_accepted(run, recipes):
+            if found := self._first_accepted(run, self._varied(replace(first.recipe, variant=variant, scale=scale))):
                 latest = found
-                yield found.feed, found.outputs
+                yield found
+
+    def _varied(self, recipe: Recipe) -> Iterator[Recipe]:
+        """At other sizes if the model takes those."""
+        wide = replace(recipe, stretch=_WIDE)
+        shapes = shapes_of(self.inputs, recipe, self.shapes)
+        is_low = recipe.length <= _LOW_IMAGE and any(spec.image_axes(shapes[spec.name]) for spec in self.inputs)
+        if is_low and self._seconds(wide) <= _AFFORDABLE:
+            yield wide  # A model that takes only low images reads lines of text.
+        if recipe.variant % SAMPLE_COUNT > 1:
+            length = max(recipe.length * (3 + recipe.variant % SAMPLE_COUNT) // 4, 1)
+            yield replace(recipe, batch=min(1 + recipe.variant % 3, recipe.batch + 1), length=length)
+        yield recipe
 
     def _affordable_first(self, recipes: Sequence[Recipe]) -> Iterator[Recipe]:
         """A VAE decoder takes minutes on a latent as large as an image. So costly recipes come last."""

@@ -10,7 +10,7 @@ NEAR_ZERO = "near zero"
 NEAR_TIE = "near tie"
 
 _REASONS = {
-    PADDING: "a mask hides these positions and the fp32 model ignores them, so they only had to be finite",
+    PADDING: "these padded positions depend on the size of the mask's constant, so they only had to be finite",
     STAND_IN: "a smaller value stands in for a mask of -1e9 or below, and is still far below all real values",
     NEAR_ZERO: "the reference is below atol on these samples, so the error was measured against atol",
     NEAR_TIE: "the choice changed between scores that the fp32 model nearly ties",

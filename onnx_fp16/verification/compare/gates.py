@@ -28,6 +28,8 @@ from onnx_fp16.verification.compare.profile import (
 # How many tolerances each gate allows. Rounding leaves a smaller thing less right than the whole row.
 _PART, _CENTRED, _ONE_ELEMENT, _TOP_DROP, _BETWEEN_ROWS = 5, 10, 25, 50, 50
 
+_ORDINARY = 2
+"""An element of up to so many times its channel's size is held to that. Among a million, some are far off by chance."""
 _SMALLEST_CHANNEL = 10  # In units of atol.
 _HIGHEST_RANK_OF_SCORES = 2
 """Of one row. Beyond it, the last axis is as a rule a line of pixels, whose neighbours are all near ties."""
@@ -208,6 +210,7 @@ def _single_elements(compared: Compared, axis: int | None, channels: Channels | 
     else:
         expected, error = by_channel(compared.expected, axis), by_channel(compared.error, axis)
         floors = _channel_sizes(compared, channels)
+    floors = _ORDINARY * floors
     relative = np.abs(expected)
     np.maximum(
         relative, np.maximum(floors, np.finfo(np.float32).tiny)[:, None, :, None], out=relative, casting="unsafe"
