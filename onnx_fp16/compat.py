@@ -5,7 +5,9 @@ from __future__ import annotations
 import glob
 import math
 import os
+import re
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,6 +34,7 @@ from onnx_fp16.storage.reader import Loaded, ModelSource, load
 from onnx_fp16.storage.writer import in_memory
 from onnx_fp16.targets.half import FLOAT16
 from onnx_fp16.verification.compare.error import Terms, difference
+from onnx_fp16.verification.evidence import NOISE_WARNING
 
 __all__ = [
     "DEFAULT_OP_BLOCK_LIST",
@@ -184,7 +187,9 @@ def _converted(
 
 def _checked_on_synthetic_input(workspace: Workspace, source: Loaded, keep_io_types: object) -> ModelProto:
     try:
-        converted, report = _converted(workspace, source)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", re.escape(NOISE_WARNING))  # These functions take no samples.
+            converted, report = _converted(workspace, source)
     except CannotBeRun as error:
         cause = str(error).partition(". ")[0]
         warn(f"The result is unverified, and may overflow. {cause}. auto_convert_mixed_precision takes a real input.")

@@ -76,9 +76,23 @@ def test_the_result_is_whole_and_the_source_untouched(keep, declared, dtype):
     np.testing.assert_allclose(run(half, {"x": feed["x"].astype(dtype)})[0], run(model, feed)[0], atol=5e-3)
 
 
-def test_no_model_is_run(monkeypatch):
-    monkeypatch.setattr("onnx_fp16.runtime.executor.Executor.open", lambda *_, **__: pytest.fail("made a session"))
-    assert runs_in(convert_float_to_float16(dense()[0]), "MatMul") == ["float16"] * 2
+def test_an_activation_that_overflows_is_found_on_synthetic_input():
+    text = "(float[N,48] x) => (float[N,48] y) { h = MatMul(x, w) o = MatMul(h, w) y = LayerNormalization(o, g) }"
+    model, feed = parse(text, w=matrix() * 400, g=np.ones(48, np.float32)), {"x": normal(4, 48)}
+    (given,) = in_real_fp16(convert_float_to_float16(model, keep_io_types=True), feed)
+    np.testing.assert_allclose(given, run(model, feed)[0], atol=1e-2)
+
+
+def test_a_fault_that_cannot_be_mended_is_raised():
+    with pytest.raises(ValueError, match="could not be mended.*keep_io_types=True"):
+        convert_float_to_float16(parse("(float[N,48] x) => (float[N,48] y) { y = Mul(x, big) }", big=5e4))
+
+
+def test_a_model_that_cannot_be_run_gets_the_static_plan_and_a_warning():
+    text = "(float[N,48] x) => (float[N,48] y) { h = MatMul(x, w) y = made.up.Op(h) }"
+    with pytest.warns(ConversionWarning, match="unverified"):
+        model = convert_float_to_float16(parse(text, domains=["made.up"], w=matrix()))
+    assert runs_in(model, "MatMul") == ["float16"]
 
 
 def test_the_graph_is_not_optimised():
@@ -186,7 +200,6 @@ def close_enough(expected, actual):
 def test_mixed_precision_keeps_in_fp32_what_fails_the_check_and_little_else(check, keep):
     model, feed = with_cancellation()
     before, expected = model.SerializeToString(), run(model, feed)
-    assert not close_enough(expected, in_real_fp16(convert_float_to_float16(model, keep_io_types=keep), feed))
     mixed = auto_convert_mixed_precision(model, feed, keep_io_types=keep, **check)
     assert close_enough(expected, in_real_fp16(mixed, feed))
     assert runs_in(mixed, "MatMul") == ["float16"] * 8

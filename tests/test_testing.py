@@ -34,7 +34,7 @@ def test_weights_are_found_everywhere_and_listed_by_size():
     model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [99]))
     with pytest.raises(AssertionError) as raised:
         assert_no_fp32_weights(model)
-    listed = [line.split("'")[1] for line in str(raised.value).splitlines()[1:]]
+    listed = [line.split("'")[1] for line in str(raised.value).splitlines()[1:-1]]
     assert listed == ["plain", "sparse", "held", "inner", "listed"]
     assert_no_fp32_weights(model, allow=["p*", *listed[1:]])
 
@@ -52,3 +52,11 @@ def test_outputs_are_held_to_the_tolerance(convert):
     assert assert_outputs_close(source, model, [feed]).verdict == "passed"
     with pytest.raises(AssertionError, match="Output 'y' fails"):
         assert_outputs_close(source, model, [feed], tolerance=1e-5)
+
+
+def test_weights_in_attributes_count_and_the_failure_says_why_they_stay(convert):
+    text = "(float[N,3] x) => (float[N,1] y) { y = ai.onnx.ml.LinearRegressor<coefficients=[1.0,2.0,3.0]>(x) }"
+    model, report = convert(parse(text, domains=["ai.onnx.ml"]))
+    assert (report.fp32_weights, report.fp16_weight_share) == (["y.coefficients"], 0)
+    with pytest.raises(AssertionError, match="attributes of LinearRegressor have no fp16 form"):
+        assert_no_fp32_weights(model)

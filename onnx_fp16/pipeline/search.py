@@ -13,6 +13,7 @@ from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.report.data import AIM
 from onnx_fp16.report.text import rounded_up, share_text
+from onnx_fp16.tuning.bisection import BARELY
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.repair import repair
@@ -151,7 +152,8 @@ class Search:
         start = Measured(candidate.findings, candidate.comparison)
         if not start.comparison.lacks_margin and not start.comparison.missed:
             return candidate
-        if start.comparison.lacks_margin and (more := self._with_made_rows(judge)) is not judge:
+        is_doubtful = start.comparison.is_unsafe or start.comparison.score > BARELY
+        if is_doubtful and (more := self._with_made_rows(judge)) is not judge:
             judge, candidate = more, self._measured(more, candidate)
             assert candidate.comparison
             start = Measured(candidate.findings, candidate.comparison)

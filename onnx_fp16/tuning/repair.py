@@ -61,7 +61,7 @@ def _for_the_samples(runner: PlanRunner, start: Measured) -> Findings:
 
 def _for_other_samples(runner: PlanRunner, start: Measured) -> Findings:
     """A search runs only the hardest samples. With its result, others may be the hardest."""
-    is_within_reach = 1 < start.comparison.score < math.inf and start.findings.kept
+    is_within_reach = start.comparison.is_unsafe and start.comparison.score < math.inf and start.findings.kept
     has_others = sum(map(len, start.comparison.row_scores.values())) > HARDEST
     return _for_the_samples(runner, start) if is_within_reach and has_others else start.findings
 

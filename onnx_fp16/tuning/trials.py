@@ -18,10 +18,12 @@ from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.proxies import Proxy, find_proxies
 from onnx_fp16.verification.amplification import WIDEST_SPREAD
 from onnx_fp16.verification.comparison import Comparison
-from onnx_fp16.verification.rows import hardest_rows
+from onnx_fp16.verification.rows import hardest_rows, with_a_typical_one
 from onnx_fp16.verification.sample import Sample
 
-HARDEST = 16  # A search runs only so many samples, and so many rows of each: those with the highest error at its start.
+HARDEST = 6
+"""A search runs only so many samples, those with the highest error at its start."""
+_HARDEST_IF_AMPLIFIED = 16  # Each is amplified at other nodes. It is also the most rows of one sample.
 _OWN_PROXY = 0.04  # A part of at least this cost is measured on both samples.
 
 
@@ -56,9 +58,8 @@ class Trials:
         # Rollouts and probes are long, and more fp32 does not spoil one that passed. The final check runs them all.
         needed = [sample for sample, score in first.scores().items() if score > 1 or not sample.is_derived]
         self.amplifies = first.headroom > 1
-        if len(needed) > HARDEST:  # A typical one shows which errors are amplified on the others.
-            needed = [*needed[: HARDEST - 1], needed[max(len(needed) // 2, HARDEST - 1)]]
-        self._all_samples = hardest_rows(self.judge, needed, first.row_scores, HARDEST)
+        needed = with_a_typical_one(needed, _HARDEST_IF_AMPLIFIED if self.amplifies else HARDEST)
+        self._all_samples = hardest_rows(self.judge, needed, first.row_scores, _HARDEST_IF_AMPLIFIED)
         if first.fault:
             self._all_samples = self.judge.evidence.everything
         elif self._all_samples != needed:
@@ -96,6 +97,9 @@ class Trials:
         scores = {sample: factors.get(sample, 1.0) * score for sample, score in comparison.scores().items()}
         worst = max(scores.values(), default=comparison.score)
         best = min(scores.values(), default=worst)
+        if self.amplifies and len(scores) == 1 and comparison.row_scores:  # Its own rows then show the spread.
+            ((sample, rows),) = comparison.row_scores.items()
+            best = factors.get(sample, 1.0) * float(rows.min())
         spread = min(worst / best, WIDEST_SPREAD) if 0 < best < math.inf else 1
         proxy = max(self._proxies, key=lambda proxy: scores.get(proxy.sample, 0.0), default=None) if scores else None
         return Partition(part.groups, worst, spread, proxy)

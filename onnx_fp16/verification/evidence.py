@@ -39,6 +39,8 @@ from onnx_fp16.verification.sample import Sample
 from onnx_fp16.verification.sample_maker import Run, SampleMaker, refuse_nan
 from onnx_fp16.verification.stepwise import UNSTEADY, find_rollouts, nudged
 
+NOISE_WARNING = "Noise stands in for the model's input, and often understates the error on real data. Give --samples."
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -118,7 +120,8 @@ def gather(
         pairs = [(sample.feed, sample.expected) for sample in holdout.tuned_on or samples]
 
         advance("run the fp32 model step by step")
-        found, dropped = find_rollouts(reference, half, interface, model.try_guess, pairs)
+        # No stream changes its scale as it goes, so the steps are all on the first.
+        found, dropped = find_rollouts(reference, half, interface, model.try_guess, pairs[: len(by_scale[0])])
         rollouts = [maker.derived(each.name, each.feed, each.expected, each.scenario) for each in found]
 
         probes = []
@@ -142,7 +145,7 @@ def gather(
         limits,
         model.slowest,
         runner.notes,
-        [*model.dropped, *dropped],
+        list(dict.fromkeys([*model.dropped, *dropped])),
         holdout,
         maker,
     )
@@ -211,7 +214,7 @@ class _Reference:
             else:
                 self.dropped.append(Dropped(f"samples with {named}", "the fp32 model is unsteady or not finite there"))
         if self._synthesiser.has_noise_for_signals:
-            warn("Noise stands in for the model's input, and often understates the error on real data. Give --samples.")
+            warn(NOISE_WARNING)
         if by_scale:
             return by_scale
         return [[Run("synthetic sample 1", OnDisk(first.feed, self._scratch), OnDisk(first.outputs, self._scratch))]]

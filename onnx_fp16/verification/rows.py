@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from onnx_fp16.samples.scenario import ONCE
 from onnx_fp16.samples.variations import varied
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.sample import Sample
+
+_Item = TypeVar("_Item")
 
 
 def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
@@ -27,6 +30,13 @@ def single_rows(judge: Judge, sample: Sample) -> Generator[Sample, None, None]:
             yield found
 
 
+def with_a_typical_one(hardest_first: list[_Item], most: int) -> list[_Item]:
+    """So many of the first. The last of them is one from the middle, which shows what is amplified on the others."""
+    if len(hardest_first) <= most:
+        return hardest_first
+    return [*hardest_first[: most - 1], hardest_first[max(len(hardest_first) // 2, most - 1)]]
+
+
 def hardest_rows(judge: Judge, samples: list[Sample], scores: Mapping[Sample, np.ndarray], most: int) -> list[Sample]:
     """Each sample, cut down to so many of its rows with the highest scores if the fp32 model takes those alone."""
     large = [sample for sample in samples if sample in scores and sample.rows.count > most]
@@ -34,7 +44,7 @@ def hardest_rows(judge: Judge, samples: list[Sample], scores: Mapping[Sample, np
     if large:
         with suppress(RunError), _reference(judge) as run:
             for sample in large:
-                rows = np.sort(np.argsort(-scores[sample], kind="stable")[:most]).tolist()
+                rows = sorted(with_a_typical_one(np.argsort(-scores[sample], kind="stable").tolist(), most))
                 smaller[sample] = judge.evidence.maker.of_rows(sample, rows, run)
     return [smaller.get(sample) or sample for sample in samples]
 

@@ -100,17 +100,17 @@ def needs_all_digits():
 
 
 @pytest.mark.parametrize("provider", ["cuda", "simulated"])
-@pytest.mark.parametrize(("case", "warns"), [(needs_all_digits, True), (dense, False)])
-def test_tf32_is_named_only_if_the_model_needs_it_off(fake_cuda, cli, tmp_path, provider, case, warns):
-    model, feed = case()
+@pytest.mark.parametrize(("flag", "splits", "needs_it_off"), [("--tf32", 1, False), ("--no-tf32", 0, True)])
+def test_a_product_that_needs_all_digits_is_split_unless_tf32_is_off(
+    fake_cuda, cli, tmp_path, provider, flag, splits, needs_it_off
+):
+    model, feed = needs_all_digits()
     np.savez(tmp_path / "feed.npz", **feed)
     flags = ["--samples", tmp_path / "feed.npz", "--provider", provider, "-o", tmp_path / "b.onnx", "--report"]
-    status, *text = cli(
-        "optimize", save(model, tmp_path / "a.onnx"), *flags, tmp_path / "report.json", "--block-op", "MatMul"
-    )
+    status, *text = cli("optimize", save(model, tmp_path / "a.onnx"), *flags, tmp_path / "report.json", flag)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (status, report["method"], report["needs_tf32_off"]) == (0, provider, warns)
-    assert ("TF32" in "".join(text)) == ('"use_tf32": 0' in "".join(text)) == warns
+    assert (status, report["method"], len(report["split_products"])) == (0, provider, splits)
+    assert report["needs_tf32_off"] == ('"use_tf32": 0' in "".join(text)) == needs_it_off
 
 
 def test_doctor_and_evaluate_take_the_gpu(fake_cuda, cli, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnx_fp16 import ConversionWarning, InputError
+from onnx_fp16 import InputError
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
 from tests.kit import matrix, normal, parse, save
@@ -43,11 +43,11 @@ def test_the_user_beats_the_graph():
     assert role("float[N,48] a", "y = MatMul(x, w)", {"a*": "audio"}, w=matrix()) == "audio"
 
 
-def test_a_role_that_the_input_cannot_have_is_refused_and_one_for_no_input_warns():
+def test_a_role_that_the_input_cannot_have_is_refused_and_so_is_one_for_no_input(convert):
     with pytest.raises(InputError, match="'a' is float32 of rank 2, which cannot be 'ids'"):
         role("float[N,T] a", roles={"a": "ids"})
-    with pytest.warns(ConversionWarning, match="'b'"):
-        role("float[N,T] a", roles={"b": "audio"})
+    with pytest.raises(InputError, match="no input matches 'b'"):
+        convert(parse("(float[N,T] a) => (float[N,T] y) { y = Relu(a) }"), input_roles={"b": "audio"})
 
 
 def test_the_flag_decides_which_probes_an_input_gets(cli, tmp_path):

@@ -90,7 +90,6 @@ def test_an_allow_list_beats_the_rules_and_a_block_beats_it(convert):
         ({"op_block_list": ["MatMull"]}, "MatMul"),
         ({"node_allow_list": ["sqash"]}, "squash"),
         ({"half_io": ["yy"]}, "y"),
-        ({"output_tolerances": {"yy": 1}}, "y"),
     ],
 )
 def test_an_entry_that_matches_nothing_warns_of_the_nearest(convert, settings, nearest):
@@ -148,3 +147,8 @@ def test_compute_weights_and_outputs_are_independent(convert, fp16, weights, out
     assert runs_in(model, "MatMul") == ["float16" if fp16 else "float"]
     assert set(runs_in(model, "ReduceSum") + runs_in(model, "ScatterND")) == {"float"}
     assert [node.input[0] for node in nodes(model, "Gather")] == ["items", "labels", "items"]
+
+
+def test_a_tolerance_for_no_output_is_bad_input(convert):
+    with pytest.raises(InputError, match="no output matches 'yy'. Did you mean 'y'"):
+        convert(*dense(), output_tolerances={"yy": 1e-5})

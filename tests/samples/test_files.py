@@ -97,4 +97,4 @@ def test_a_file_that_the_model_cannot_take_is_explained(make, modality, name, me
     (tmp_path / name).write_text("not what its name says")
 
     with pytest.raises(InputError, match=message):
-        file_batches([tmp_path / name], Preprocessor(make(tmp_path / "model")), modality, generates=False)
+        list(file_batches([tmp_path / name], Preprocessor(make(tmp_path / "model")), modality, generates=False))

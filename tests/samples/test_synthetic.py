@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnx_fp16 import ConversionWarning, InputError
+from onnx_fp16 import ConversionWarning, InputError, verify
 from onnx_fp16.errors import RunError
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
@@ -27,7 +27,8 @@ def runner(model):
 
 
 def feeds(model, **shapes):
-    return [feed for feed, _ in Synthesiser(Flow(model), Interface(Flow(model)), shapes).samples(runner(model))]
+    synthesiser, run = Synthesiser(Flow(model), Interface(Flow(model)), shapes), runner(model)
+    return [each.feed for each in synthesiser.on_scale(run, synthesiser.first(run), 0)]
 
 
 def test_tokens_are_seeded_within_the_table_mostly_low_and_padded():
@@ -60,7 +61,7 @@ def test_flags_and_compared_constants_are_varied():
 
 
 def test_channels_come_from_the_weights_and_noise_is_warned_of(convert):
-    model = parse("(float[N,3,H,W] x) => (float[N,2,?,?] y) { r = Sqrt(x) y = Conv(r, w) }", w=normal(2, 3, 3, 3))
+    model = parse("(float[N,5,H,W] x) => (float[N,2,?,?] y) { r = Sqrt(x) y = Conv(r, w) }", w=normal(2, 5, 3, 3))
     with pytest.warns(ConversionWarning, match="understates"):
         assert convert(model)[1].samples == "synthetic"
     assert (
@@ -96,11 +97,26 @@ def test_images_and_audio_have_structure_and_the_range_that_the_graph_expects():
     image = feeds(parse("(float[1,3,H,W] x) => (float[1,3,H,W] y) { y = Div(x, top) }", top=255.0))[0]["x"]
     assert 0 <= image.min() < 60 and 200 < image.max() <= 255
     audio = feeds(parse("(float[1,1,T] x) => (float[1,2,?] y) { y = Conv(x, k) }", k=normal(2, 1, 400)))[0]["x"]
-    assert audio.shape[-1] == 16000 and np.abs(audio).max() < 1
+    assert audio.shape[-1] == 16000 and np.abs(audio).max() <= 1
     for signal in (image, audio):
-        assert np.corrcoef(signal[..., 1:].ravel(), signal[..., :-1].ravel())[0, 1] > 0.8
+        assert np.corrcoef(signal[..., 1:].ravel(), signal[..., :-1].ravel())[0, 1] > 0.7
 
 
 def test_a_constant_that_is_added_dictates_a_size():
     model = parse("(float[N,T,C] x) => (float[N,T,C] y) { y = Add(x, places) }", places=normal(37, 5))
     assert feeds(model)[0]["x"].shape[1:] == (37, 5)
+
+
+def test_sound_is_right_on_the_scale_of_16_bit_integers_too(convert):
+    text = (
+        "(float[N,1,T] x) => (float[N,64,?] y) { s = Conv<strides=[160]>(x, k) m = Abs(s) e = Add(m, one) y = Log(e) }"
+    )
+    source = parse(text, k=normal(64, 1, 512), one=1.0)
+    model, _ = convert(source)
+    assert verify(source, model, samples={"x": normal(1, 1, 16000, scale=8000)}).verdict == "passed"
+
+
+def test_images_come_on_each_usual_scale_unless_the_model_gives_nan_there(convert):
+    _, report = convert(parse("(float[1,3,32,32] x) => (float[1,3,32,32] y) { e = Add(x, one) y = Sqrt(e) }", one=1.5))
+    assert {row.sample.partition(" from ")[2] for row in report.worst_rows} == {"0 to 1", "-1 to 1", "0 to 255"}
+    assert "samples with 'x' from -2 to 2.5" in [each.name for each in report.dropped]

@@ -29,9 +29,14 @@ def test_an_error_that_only_a_probe_shows_is_repaired(convert):
     assert verify(OFFSET, model, SIMULATED, samples={"x": FEED["x"] / 300}).error < 2e-3
 
 
-def test_without_repair_it_is_a_warning_and_the_span_ends_before_it(convert):
-    with pytest.warns(ConversionWarning, match="stops being right on the probe with 'x' at 0.001× its level"):
-        model, report = convert(OFFSET, FEED, repair=False)
+def test_a_probe_that_is_far_off_fails_like_a_sample(convert):
+    with pytest.raises(VerificationError, match="fails on row . of the probe with 'x' at 0.001× its level"):
+        convert(OFFSET, FEED, repair=False)
+
+
+def test_a_probe_within_five_tolerances_is_a_warning_and_the_span_ends_before_it(convert):
+    with pytest.warns(ConversionWarning, match="within tolerance on the probe with 'x' at 0.001× its level"):
+        model, report = convert(OFFSET, FEED, repair=False, tolerance=0.1)
     assert (report.verdict, report.spans) == ("passed", {"x": "level 0.03× to 4×"})
     assert verify(OFFSET, model, SIMULATED, samples=FEED).probes == []
 

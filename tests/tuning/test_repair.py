@@ -60,14 +60,14 @@ def test_a_repaired_end_is_left_alone_the_next_time(convert):
         "(float[N,48] x) => (float[N,48] y) { p = MatMul(x, big) q = MatMul(x, nearly) d = Sub(p, q) y = MatMul(d, w) }"
     )
     once, _ = convert(parse(text, big=big, nearly=big - matrix(seed=21), w=matrix()), FEEDS)
-    assert runs_in(once, "MatMul") == ["float", "float", "float16"]
+    assert runs_in(once, "MatMul") == ["float"] * 6 + ["float16"]  # Two products are split in three.
     assert convert(once, FEEDS)[0] == once
 
 
 def test_a_narrow_pass_gets_the_margin_that_is_nearly_free(convert):
     source = chain(CANCELLING, offset=24.0)
-    assert 5e-3 < convert(source, FEEDS, repair=False, tolerance=2e-2)[1].error / 2 < 1e-2
-    _, report = convert(source, FEEDS, tolerance=2e-2)
+    assert 5e-3 < convert(source, FEEDS, repair=False, probes=False, tolerance=2e-2)[1].error / 2 < 1e-2
+    _, report = convert(source, FEEDS, probes=False, tolerance=2e-2)
     assert (report.error < 1e-2, report.fp16_flop_share) == (True, 1)
 
 

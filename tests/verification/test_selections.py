@@ -29,7 +29,7 @@ def detector(selection, weights=None, stretch=1.0):
 
 @pytest.mark.parametrize("selection", SELECTIONS)
 def test_near_ties_pass_without_repair(convert, selection):
-    _, report = convert(detector(selection), FEED, repair=False)
+    _, report = convert(detector(selection), FEED, repair=False, probes=False)
     assert "near tie" in {excuse.kind for excuse in report.excused}
     assert (report.fp16_flop_share, report.error < 1e-3) == (1, True)
 

@@ -35,7 +35,7 @@ def make_probes(
     run: RunModel,
     samples: Sequence[OnDisk],
     states: Collection[str],
-    half_inputs: Collection[str],
+    half_inputs: Collection[str] = (),
 ) -> Iterator[Probe | Dropped]:
     """`samples` holds the feeds. The inputs named in `states` are left as they are.
 

@@ -193,9 +193,8 @@ def _judged_values(
     own_squares = squares(actual)
     may_overflow = max(own_squares.max(), squares(expected).max()) > 1e60  # In their difference.
     dtype = np.result_type(expected, actual, np.float64 if may_overflow else np.float32)
-    compared = Compared(
-        np.ascontiguousarray(expected, dtype), np.ascontiguousarray(actual, dtype), judged, scales, terms.atol
-    )
+    ours, theirs = (np.ascontiguousarray(each, dtype) for each in (expected, actual))
+    compared = Compared(ours, theirs, judged, scales, terms.atol, expected.ndim - (terms.row_axis is None))
 
     sizes, distances, own_sizes = compared.sizes, compared.distances, np.sqrt(own_squares / compared.counts)
     is_shown = sizes > terms.atol

@@ -30,9 +30,14 @@ _PART, _CENTRED, _ONE_ELEMENT, _TOP_DROP, _BETWEEN_ROWS = 5, 10, 25, 50, 50
 
 _ORDINARY = 2
 """An element of up to so many times its channel's size is held to that. Among a million, some are far off by chance."""
+_FOR_FEATURES = 2
+"""Unlike a score or a size, no feature is read alone. So its limit, and what is ordinary, grow by this factor."""
+_BOTH_SIGNS = 0.1  # A channel holds features if this share of its range lies on either side of zero.
+_A_PROBABILITY = 0.2  # The size that a Softmax's classes count as, however many there are.
+_DEAD_LINE = 1e-2  # A line whose peak is below this share of its row's size has no top choice.
 _SMALLEST_CHANNEL = 10  # In units of atol.
-_HIGHEST_RANK_OF_SCORES = 2
-"""Of one row. Beyond it, the last axis is as a rule a line of pixels, whose neighbours are all near ties."""
+_HIGHEST_RANK_OF_SCORES = 3
+"""Beyond it, the last axis is as a rule a line of pixels, whose neighbours are all near ties."""
 
 
 class Finding(NamedTuple):
@@ -52,6 +57,8 @@ class Compared:
     """None if all of it is."""
     scales: Scales
     atol: float
+    rank: int
+    """Of the output as the model gives it."""
 
     @cached_property
     def error(self) -> np.ndarray:
@@ -82,7 +89,7 @@ class Compared:
 
     @property
     def may_hold_scores(self) -> bool:
-        return np.squeeze(self.expected[0]).ndim <= _HIGHEST_RANK_OF_SCORES
+        return self.rank <= _HIGHEST_RANK_OF_SCORES
 
     def sum_by_row(self, by_line: np.ndarray) -> np.ndarray:
         return by_line.reshape(len(self.expected), -1).sum(-1)
@@ -143,6 +150,9 @@ def top_choices(compared: Compared) -> TopChoices:
     judged = None if compared.judged is None else as_lines(compared.judged)
     best, chosen = ((each if judged is None else np.where(judged, each, -np.inf)).argmax(-1) for each in (ours, theirs))
     changed = np.flatnonzero((best != chosen) & vary)
+    lines_in_a_row = len(vary) // len(compared.expected)
+    least_peak = np.maximum(_DEAD_LINE * compared.sizes[changed // lines_in_a_row], _SMALLEST_CHANNEL * compared.atol)
+    changed = changed[np.abs(ours[changed]).max(-1, initial=0) > least_peak]
     ours, theirs = ours[changed].astype(np.float64), theirs[changed].astype(np.float64)
     real = np.ones(ours.shape, bool) if judged is None else judged[changed]
 
@@ -153,7 +163,7 @@ def top_choices(compared: Compared) -> TopChoices:
     height = np.maximum(height, max(0.0 if compared.may_hold_scores else spread, compared.atol))
     gap = ours[at, best] - ours[at, chosen]
     drop = gap + theirs[at, chosen] - theirs[at, best]
-    rows = changed // (len(vary) // len(compared.expected))
+    rows = changed // lines_in_a_row
     return TopChoices(rows, gap / height, drop / height, compared.sum_by_row(vary))
 
 
@@ -206,16 +216,18 @@ def _single_elements(compared: Compared, axis: int | None, channels: Channels | 
     """Three lost objects are few among 2,100 anchors. An element is held to its own size, or to its channel's."""
     if axis is None or channels is None:
         expected, error = (values.reshape(len(values), 1, 1, -1) for values in (compared.expected, compared.error))
-        floors = compared.floored_sizes[:, None]
+        floors = np.maximum(compared.floored_sizes, _A_PROBABILITY * compared.scales.are_probabilities)[:, None]
     else:
         expected, error = by_channel(compared.expected, axis), by_channel(compared.error, axis)
         floors = _channel_sizes(compared, channels)
-    floors = _ORDINARY * floors
+    lowest, highest = expected.min((1, 3)), expected.max((1, 3))
+    has_both_signs = np.minimum(-lowest, highest) > _BOTH_SIGNS * (highest - lowest)
     relative = np.abs(expected)
-    np.maximum(
-        relative, np.maximum(floors, np.finfo(np.float32).tiny)[:, None, :, None], out=relative, casting="unsafe"
-    )
+    floors = np.maximum(_ORDINARY * floors, np.finfo(np.float32).tiny)
+    leeway = np.where(has_both_signs, _FOR_FEATURES, 1)
+    np.maximum(relative, (leeway * floors)[:, None, :, None], out=relative, casting="unsafe")
     with np.errstate(over="ignore"):
+        relative *= leeway[:, None, :, None]
         relative = np.abs(np.divide(error, relative, out=relative), out=relative).reshape(len(expected), -1)
     places = relative.argmax(-1)
     figures = relative[np.arange(len(places)), places].astype(np.float64)

@@ -51,6 +51,8 @@ class Scales:
     """The root mean square of the difference between two rows. Zero if no two rows differ."""
     channels: dict[int, Channels] = field(default_factory=dict)
     """By axis, counted from the end."""
+    are_probabilities: bool = False
+    """Whether each line adds up to one."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def profile_of(references: Callable[[], Iterable[Reference]], masks_in_graph: Ca
     `masks_in_graph` is called only if some value is low enough to be a mask.
     """
     fills = find_fills(values if counted is None else values[counted] for values, counted in references())
-    is_low = any(((values <= -MASK_MAGNITUDE) & (values > -np.inf)).any() for values, _ in references())
+    is_low = any(((values <= np.float64(-MASK_MAGNITUDE)) & (values > -np.inf)).any() for values, _ in references())
     masks = masks_in_graph() if is_low else ()
 
     def scales(left_out: Fills) -> Scales:
@@ -172,7 +174,7 @@ def _scales(views: Callable[[], Iterable[Reference]]) -> Scales:
     # The classes of a Softmax are one part, however unlikely some of them are.
     shared = set.intersection(*channel_shapes) if typical and not are_probabilities else ()
     channels = {axis: _channels(views, axis, length, typical) for axis, length in shared}
-    return Scales(typical, _median_above_zero(spreads), _median_above_zero(distances), channels)
+    return Scales(typical, _median_above_zero(spreads), _median_above_zero(distances), channels, are_probabilities)
 
 
 def _row_sizes(values: np.ndarray, judged: np.ndarray | None) -> np.ndarray:
