@@ -118,6 +118,19 @@ def test_a_detector_gets_map_from_coco_labels_and_a_lost_box_shows_as_a_changed_
     assert figures(broken, "fp16")["box_agreement"] == 0
     assert [(row["fp32"], row["fp16"]) for row in broken.changed] == [("1 green, 1 red", "nothing")]
 
+    def with_categories(red, green):
+        labels["categories"] = [{"id": red, "name": "rot"}, {"id": green, "name": "grün"}]
+        labels["annotations"][0]["category_id"], labels["annotations"][1]["category_id"] = red, green
+        Path("data/labels.json").write_text(json.dumps(labels))
+        return evaluate("model", "data", SIMULATED)
+
+    with pytest.raises(InputError, match="have other names"):
+        with_categories(0, 1)
+    Path("model/config.json").write_text(json.dumps({"id2label": {str(n): f"LABEL_{n}" for n in range(3)}}))
+    assert figures(with_categories(0, 1))["map"] == pytest.approx(0.5)
+    with pytest.raises(InputError, match="have the wrong classes"):
+        with_categories(1, 2)
+
 
 def test_coco_names_are_paths_so_that_two_folders_may_hold_the_same_name():
     """The model finds a box on the left of a dark picture, and on the right of a bright one."""

@@ -114,7 +114,7 @@ def test_a_pipelines_parts_keep_their_paths_and_reduced_files_are_left_out(sourc
     assert set(report.graphs) == {"onnx/model_fp16.onnx", "text_encoder/model.onnx"}
 
 
-def test_force_replaces_only_what_is_written_and_a_leftover_graph_is_pointed_out(source, out):
+def test_force_replaces_only_what_is_written_and_a_leftover_graph_is_refused(source, out):
     write_graph(out / "onnx/model.onnx")
     (out / "config.json").write_text("old")
     before = contents(out)
@@ -122,10 +122,14 @@ def test_force_replaces_only_what_is_written_and_a_leftover_graph_is_pointed_out
         optimize(source, out)
     assert contents(out) == before
 
-    with pytest.warns(match=r"model.onnx is left from before"):
+    with pytest.raises(InputError, match=r"model.onnx is left from before"):
         optimize(source, out, force=True)
+    assert contents(out) == before
 
-    assert contents(out)["onnx/model.onnx"] == before["onnx/model.onnx"]
+    (out / "onnx/model.onnx").rename(out / "onnx/mine.onnx")
+    optimize(source, out, force=True)
+
+    assert contents(out)["onnx/mine.onnx"] == before["onnx/model.onnx"]
     assert json.loads(contents(out)["config.json"])["model_type"] == "bert"
 
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from onnx_fp16 import ConversionWarning, VerificationError
+from onnx_fp16 import ConversionWarning, InputError, VerificationError
 from onnx_fp16.testing import assert_no_fp32_weights
 from tests.kit import FLOAT, HALF, OLD_RUNTIME, dense, matrix, nodes, normal, parse, runs_in, stored
 
