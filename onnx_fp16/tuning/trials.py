@@ -107,7 +107,9 @@ class Trials:
     @cached_property
     def _proxies(self) -> list[Proxy]:
         # The spread between samples takes twice the time to measure, and serves only a search at any cost.
-        with_best = self.goal.cost == math.inf
+        # A probe or a rollout differs from the samples by design, and shows no amplifier.
+        worst = next(iter(self._first.scores()), None)
+        with_best = self.goal.cost == math.inf and (self.amplifies or not (worst and worst.is_derived))
         return find_proxies(self._runner, self._first_plan, self._first, self._all_samples, with_best)
 
     @property

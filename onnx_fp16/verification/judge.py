@@ -141,16 +141,21 @@ class Judge:
             self.backend.open(candidate, self.seeds, partial(selections.return_also, names=theirs)) as free,
             self.open_for_measuring(self.reference.model, force) as forced,
         ):
-            matcher = selections.Matcher(
-                free.run, theirs, forced.run, self.selecting, tolerances, self.evidence.maker.masks_in
-            )
-            if worst and worst.scenario is ONCE and matcher.selects_alike(worst.feed.load()):
+
+            def matcher(sample: Sample) -> selections.Matcher:
+                """A near tie is measured by what the sample may be off."""
+                own = {step: tolerance * sample.leeway for step, tolerance in tolerances.items()}
+                return selections.Matcher(
+                    free.run, theirs, forced.run, self.selecting, own, self.evidence.maker.masks_in
+                )
+
+            if worst and worst.scenario is ONCE and matcher(worst).selects_alike(worst.feed.load()):
                 return None
             scales = self._selection_scales
             for sample in samples:
                 excused = selections.nothing_excused()
                 is_probe = sample.is_derived and sample.scenario is ONCE  # Its scores may be of quite another size.
-                expected, actual = matcher.play(
+                expected, actual = matcher(sample).play(
                     sample.scenario, sample.feed.load(), None if is_probe else scales, excused
                 )
                 tally.add(sample, {name: expected[name] for name in sample.expected.names}, actual)

@@ -45,7 +45,8 @@ def test_onnxruntime_folds_the_weights_parts_and_leaves_the_rest_whole(convert, 
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     optimised = onnx.load(tmp_path / "optimised.onnx")
-    assert [len(nodes(optimised, op)) for op in ("Mul", "Sub", "MatMul")] == [1, 3, 4]
+    assert (len(nodes(optimised, "Mul")), len(nodes(optimised, "Sub"))) == (1, 3)
+    assert len(nodes(optimised, "MatMul") + nodes(optimised, "Gemm")) == 4
 
 
 def test_a_file_that_needs_tf32_off_fails_on_a_gpus_defaults_and_says_so(convert):

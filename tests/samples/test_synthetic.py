@@ -89,7 +89,7 @@ def test_an_absurd_size_is_refused(convert):
 def test_a_costly_decoder_gets_a_small_latent():
     text = """(float[1,4,H,W] z) => (float[1,?,?,?] y) { h = Conv(z, a) u = Resize(h, "", up) y = Conv(u, b) }"""
     model = parse(text, a=normal(256, 4, 1, 1), b=normal(256, 256, 3, 3), up=[1.0, 1.0, 8.0, 8.0])
-    first, _ = next(Synthesiser(Flow(model), Interface(Flow(model)), {}).samples(lambda feed: {}))
+    first = Synthesiser(Flow(model), Interface(Flow(model)), {}).first(lambda feed: {}).feed
     assert first["z"].shape == (1, 4, 16, 16)
 
 
@@ -117,6 +117,6 @@ def test_sound_is_right_on_the_scale_of_16_bit_integers_too(convert):
 
 
 def test_images_come_on_each_usual_scale_unless_the_model_gives_nan_there(convert):
-    _, report = convert(parse("(float[1,3,32,32] x) => (float[1,3,32,32] y) { e = Add(x, one) y = Sqrt(e) }", one=1.5))
+    _, report = convert(parse("(float[1,3,32,32] x) => (float[1,3,32,32] y) { e = Add(x, one) y = Sqrt(e) }", one=1.05))
     assert {row.sample.partition(" from ")[2] for row in report.worst_rows} == {"0 to 1", "-1 to 1", "0 to 255"}
     assert "samples with 'x' from -2 to 2.5" in [each.name for each in report.dropped]

@@ -112,7 +112,16 @@ def _proposal(sources: Sources, sample: OnDisk, change: Change, alter: Callable[
 
 
 def _times(factor: float) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda values: values * factor
+    """A row that is quieter than its sample gets only as quiet as the probe's name says."""
+
+    def scaled(values: np.ndarray) -> np.ndarray:
+        if factor >= 1 or values.ndim < 2:
+            return values * factor
+        sizes = np.array([_size(row) or math.inf for row in values])
+        factors = np.clip(factor * _size(values) / sizes, factor, 1)
+        return values * factors.reshape(-1, *[1] * (values.ndim - 1))
+
+    return scaled
 
 
 def _darker(image: np.ndarray) -> np.ndarray:
