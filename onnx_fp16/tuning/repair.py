@@ -60,8 +60,13 @@ def _for_the_samples(runner: PlanRunner, start: Measured) -> Findings:
 
 
 def _for_other_samples(runner: PlanRunner, start: Measured) -> Findings:
-    """A search runs only the hardest samples. With its result, others may be the hardest."""
-    is_within_reach = start.comparison.is_unsafe and start.comparison.score < math.inf and start.findings.kept
+    """A search runs only the hardest samples. With its result, others may be the hardest.
+
+    Among synthetic samples one scale can hide all others, so there a risk to later rows is reason enough.
+    """
+    comparison = start.comparison
+    is_needed = comparison.is_unsafe if comparison.evidence.origin == "synthetic" else comparison.score > 1
+    is_within_reach = is_needed and comparison.score < math.inf and start.findings.kept
     has_others = sum(map(len, start.comparison.row_scores.values())) > HARDEST
     return _for_the_samples(runner, start) if is_within_reach and has_others else start.findings
 
