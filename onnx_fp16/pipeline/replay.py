@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
+from msgspec import UNSET
+
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, suggestion, warn
 from onnx_fp16.graph import walk
@@ -22,7 +24,7 @@ from onnx_fp16.tuning.streams import StreamScales
 
 def record(source: Source, candidate: Candidate, config: OptimizationConfig) -> GraphPlan:
     plan, streams = candidate.plan, candidate.graph.streams
-    kept, rescaled = [], []
+    kept, rescaled, splittable = [], [], candidate.graph.planner.splittable_products
     for step in candidate.graph.planner.steps:
         node = walk.label(step.node)
         if keep := plan.kept.get(step.key):
@@ -32,7 +34,7 @@ def record(source: Source, candidate: Candidate, config: OptimizationConfig) -> 
                     node=node,
                     op=step.op,
                     weights="fp32" if keep.exact else "half",
-                    split=step.key in plan.split_products,
+                    split=step.key in plan.split_products if step.key in splittable else UNSET,
                     rule=keep.rule,
                     reason=keep.reason,
                 )
@@ -121,7 +123,8 @@ def _decisions(planner: Planner, saved: GraphPlan, in_source: Collection[str]) -
                 f"The plan keeps {keep.output!r} in fp32 because {keep.reason}, which its settings no longer say. "
                 "Save a new plan."
             )
-        kept[keep.output] = Keep(keep.rule, keep.reason, keep.weights == "fp32", keep.split)
+        is_exact = keep.weights == "fp32"
+        kept[keep.output] = Keep(keep.rule, keep.reason, is_exact, is_exact if keep.split is UNSET else keep.split)
     for entry in (entry for entry in saved.rescaled if entry.output in steps):
         positions = linear_positions(planner.facts, steps[entry.output])
         if positions is None:

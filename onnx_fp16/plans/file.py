@@ -38,8 +38,8 @@ class KeptEntry(Struct, forbid_unknown_fields=True, kw_only=True):
     node: str = ""
     op: str = ""
     weights: Literal["half", "fp32"] = "half"
-    split: bool = False
-    """Whether it is a product that is split, so that TF32 leaves it all its digits."""
+    split: bool | msgspec.UnsetType = msgspec.UNSET
+    """For a product, whether it is split for TF32. If that is left out, it is split where its weights are fp32."""
     rule: str = "plan"
     reason: str = "the plan says so"
 

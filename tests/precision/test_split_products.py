@@ -62,5 +62,5 @@ def test_a_plan_repeats_the_split(convert, tmp_path):
     path, plan = save(source, tmp_path / "source.onnx"), tmp_path / "plan.json"
     model, _ = convert(path, feed, save_plan=plan)
     kept = json.loads(plan.read_text())["graphs"]["model"]["kept_fp32"]
-    assert [entry["output"] for entry in kept if entry["split"]] == ["a"]
+    assert [entry["output"] for entry in kept if entry.get("split")] == ["a"]
     assert convert(path, plan=plan, verify=False)[0] == model

@@ -95,6 +95,7 @@ def test_a_plan_gives_the_decisions_that_it_holds(path, convert, tmp_path):
     convert(planned_model(), [FEED], plan=path, save_plan=tmp_path / "again.json")
     then, now = (json.loads(file.read_text())["graphs"]["model"] for file in (path, tmp_path / "again.json"))
     assert all(then.values())
+    assert [entry.pop("split") for entry in now["kept_fp32"] if entry["op"] == "MatMul"] == [True]
     assert {key: now[key] for key in then} == then
 
 
