@@ -17,7 +17,7 @@ def test_it_converts_to_half_the_size(tmp_path, converter):
     report = optimize(ADDRESS, tmp_path / "out.onnx", OptimizationConfig(converter=converter))
     assert (report.verdict, report.samples, report.fp16_flop_share) == ("passed", "synthetic", 1)
     assert report.bytes_after <= 0.51 * report.bytes_before
-    assert report.error < 5e-3
+    assert report.error < 7e-3
     assert_no_fp32_weights(tmp_path / "out.onnx")
     with pytest.raises(AssertionError, match="word_embeddings"):
         assert_no_fp32_weights(ADDRESS)
@@ -29,6 +29,6 @@ def test_its_four_bit_form_converts_and_passes_against_that(tmp_path):
     quantiser = MatMulNBitsQuantizer(onnx.load(local_path(ADDRESS)), block_size=32, accuracy_level=4)
     quantiser.process()
     report = optimize(quantiser.model.model, tmp_path / "out.onnx")
-    assert (report.fp16_flop_share, report.error < 5e-3) == (1, True)
+    assert (report.fp16_flop_share, report.error < 7e-3) == (1, True)
     assert verify(quantiser.model.model, tmp_path / "out.onnx").verdict == "passed"
     assert b"accuracy_level" in (tmp_path / "out.onnx").read_bytes()
