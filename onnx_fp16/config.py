@@ -26,7 +26,8 @@ _Class = TypeVar("_Class")
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}  # bfloat16 has three bits fewer.
 _ROLES = ("mask", "positions", "length", "ids", "image", "audio", "state", "data")
-_RUNNING_CODE = ("op_libraries", "trust_remote_code")
+_RUNNING_CODE = ("op_libraries", "trust_remote_code", "runner")
+_WITHOUT_BFLOAT16 = {"webgpu": "WebGPU", "arm64": "The CPU provider on ARM64"}
 _OTHER_SPELLINGS = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
@@ -85,7 +86,7 @@ class OptimizationConfig:
     tolerance: Number | None = None
     atol: Number = 1e-5
     output_tolerances: Mapping[str, OutputTolerance] = field(default_factory=dict, hash=False)
-    provider: Annotated[str, _one_of("auto", "cuda", "webgpu", "simulated")] = "auto"
+    provider: Annotated[str, _one_of("auto", "cuda", "webgpu", "arm64", "simulated")] = "auto"
     converter: Annotated[str, _one_of("native", "onnxconverter-common")] = "native"
     shapes: Mapping[str, int] = field(default_factory=dict, hash=False)
     input_roles: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -94,7 +95,7 @@ class OptimizationConfig:
     reconvert: _Flag = False
     task: _Text | None = None
     trust_remote_code: _Flag = False
-    target: Annotated[str, _one_of("cuda", "tensorrt", "webgpu")] = "cuda"
+    target: Annotated[str, _one_of("cuda", "tensorrt", "webgpu", "arm64")] = "cuda"
     half_type: Annotated[str, _one_of("float16", "bfloat16")] = "float16"
     opset: _Count | None = None
     op_libraries: _Texts = ()
@@ -108,14 +109,17 @@ class OptimizationConfig:
     strict: _Flag = False
     holdout: Annotated[float, Meta(ge=0, lt=1, description="a share from 0 to under 1, such as 0.5")] | None = None
     max_miss_rate: Annotated[float, Meta(gt=0, lt=1, description="a share between 0 and 1, such as 0.01")] | None = None
+    runner: _Text | None = None
 
     def __post_init__(self) -> None:
         for name, kind in _kinds().items():
             value = getattr(self, name)
             value = _checked_table(name, value) if name in _TABLE_ENTRIES else checked(name, value, kind)
             object.__setattr__(self, name, value)
-        if self.target == "webgpu" and self.half_type == "bfloat16":
-            raise InputError("WebGPU has no bfloat16. Convert to float16, or for another target.")
+        if self.target in _WITHOUT_BFLOAT16 and self.half_type == "bfloat16":
+            raise InputError(
+                f"{_WITHOUT_BFLOAT16[self.target]} has no bfloat16. Convert to float16, or for another target."
+            )
         if self.output_dtype not in (None, "float32", self.half_type):
             raise InputError(f"output_dtype is {self.output_dtype}, but half_type is {self.half_type}.")
 
@@ -230,6 +234,8 @@ def _refuse_code(own: OptimizationConfig, overrides: Mapping[str, Any]) -> None:
         flags += [word for path in own.op_libraries for word in ("--op-library", path)]
     if own.trust_remote_code and not asked.trust_remote_code:
         flags.append("--trust-remote-code")
+    if own.runner and own.runner != asked.runner:
+        flags += ["--runner", own.runner]
     if flags:
         raise InputError(
             f"it sets {' and '.join(name for name in _RUNNING_CODE if getattr(own, name))}, which would run code. "

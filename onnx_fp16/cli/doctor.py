@@ -36,5 +36,6 @@ def _findings() -> Iterator[tuple[str, str]]:
         return
     for label, health in (("CUDA provider", cuda), ("WebGPU provider", webgpu)):
         yield label, f"does not work: {health.problem}" if health.problem else "works"
+    yield "CPU provider", "computes fp16 in fp16" if providers.cpu_computes_in_half() else "computes fp16 in fp32"
     yield "TensorRT builder", builder_version() or "not installed; the tensorrt extra has it"
     yield "Verification", "will simulate fp16 on the CPU" if cuda.problem else "will run on CUDA"

@@ -17,7 +17,7 @@ from onnx_fp16.errors import InputError
 
 _PANELS: dict[str, dict[str, tuple[str, str]]] = {
     "Where the model will run": {
-        "target": ("--target NAME", "Where the file will run: cuda, tensorrt or webgpu."),
+        "target": ("--target NAME", "Where the file will run: cuda, tensorrt, webgpu or arm64."),
         "half_type": ("--half-type TYPE", "The 16-bit type: float16 or bfloat16."),
         "tf32": ("--tf32/--no-tf32", "The GPU rounds fp32 products to TF32, as it does unless it is told not to."),
         "optimization_level": ("--level N", "Graph optimisation: 0 none, 1 standard ONNX, 2 fused operators."),
@@ -33,7 +33,11 @@ _PANELS: dict[str, dict[str, tuple[str, str]]] = {
         "min_fp16_share": ("--min-fp16-share X", "Fail if less of the matrix work is in fp16, as in 0.9."),
         "verify": ("--verify/--no-verify", "Run the model to check and tune it."),
         "probes": ("--probes/--no-probes", "Also check quieter, louder, larger and longer inputs."),
-        "provider": ("--provider NAME", "Where fp16 runs: auto, simulated, or the target's own, cuda or webgpu."),
+        "provider": (
+            "--provider NAME",
+            "Where fp16 runs: auto, simulated, or the target's own: cuda, webgpu or arm64.",
+        ),
+        "runner": ("--runner COMMAND", "A command that makes the last check on your own runtime. See docs/runners.md."),
         "shapes": ("--shape NAME=N", "The size of a dynamic axis in synthetic samples."),
         "keep_failed": ("--keep-failed", "Write the best candidate even if it fails."),
     },

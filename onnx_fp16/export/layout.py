@@ -55,11 +55,17 @@ def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], 
     if config.half_type == "float16" and (settings := folder.read_json("config.json")):  # Browsers have no bfloat16.
         own = settings.get("transformers.js_config")
         external = {Path(graph).name: True for graph in graphs if (staging / f"{graph}_data").exists()}
-        settings["transformers.js_config"] = (own if isinstance(own, dict) else {}) | {
+        written = {
             "dtype": "fp16" if _suffix(config) else "fp32",
             "kv_cache_dtype": "float16" if config.fp16 else "float32",
             "use_external_data_format": external or False,
         }
+        own = own if isinstance(own, dict) else {}
+        if isinstance(devices := own.get("device_config"), dict):  # Its entries would overrule these.
+            for name, entries in devices.items():
+                if isinstance(entries, dict):
+                    devices[name] = {key: value for key, value in entries.items() if key not in written}
+        settings["transformers.js_config"] = own | written
         (staging / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 

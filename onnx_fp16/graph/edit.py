@@ -73,6 +73,11 @@ class Builder:
             add_initializer(self.model, self.model.graph, numpy_helper.from_array(array, self._constants[identity]))
         return self._constants[identity]
 
+    def reshape(self, value: str, *sizes: str) -> str:
+        """To the shape that these vectors make up together. Where the opset can say so, a size of 0 means 0."""
+        shape = self("Concat", *sizes, axis=0)
+        return self("Reshape", value, shape, allowzero=1) if self.opset >= 14 else self("Reshape", value, shape)
+
     def with_axes(self, op: str, value: str, axes: list[int], **attributes: Any) -> str:
         """Add an operator whose axes became an input in a later opset."""
         if self.opset >= (13 if op in ("ReduceSum", "Squeeze", "Unsqueeze") else 18):

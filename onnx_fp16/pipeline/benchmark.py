@@ -77,7 +77,7 @@ def _fitted(workspace: Workspace, model: Loaded, feeds: list[OnDisk]) -> list[On
 
 
 def _notes(backend: Backend, models: list[Loaded]) -> Iterator[str]:
-    if backend.is_simulated:
+    if not backend.is_gpu:
         return
     unbound = [model.name for model in models if not can_bind(model.model)]
     for name in unbound:

@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from onnx_fp16.pipeline.optimised import Optimised
 from onnx_fp16.pipeline.workspace import Workspace
-from onnx_fp16.precision import split_products
+from onnx_fp16.precision import partial_sums, split_products
 from onnx_fp16.precision.apply import apply_plan
 from onnx_fp16.precision.onnxconverter import apply_with_library
 from onnx_fp16.precision.plan import Findings, Plan
@@ -32,10 +32,14 @@ def apply(workspace: Workspace, source: ModelProto, plan: Plan, only_marks_split
     """
     if plan.split_products:
         source = split_products.marked(source, plan.split_products)
+    if plan.partial_sums:
+        source = partial_sums.marked(source, plan.partial_sums)
     arguments = (source, plan, workspace.target, workspace.scratch)
     uses_library = workspace.config.fp16 and workspace.config.converter != "native"
     model = apply_with_library(*arguments) if uses_library else apply_plan(*arguments)
     if plan.split_products and not only_marks_splits:
         split_products.split_marked(model)
+    if plan.partial_sums:
+        partial_sums.add_up_in_parts(model, workspace.target.half, workspace.scratch)
     split_tensors(model, plan.split, workspace.target.half, workspace.scratch)
     return model

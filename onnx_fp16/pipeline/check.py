@@ -12,22 +12,26 @@ import numpy as np
 
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, RunError
+from onnx_fp16.graph import walk
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.precision import census, work
+from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.weights import is_strict
 from onnx_fp16.report import Dropped, Unseen
 from onnx_fp16.report.text import share_text, unseen_text
 from onnx_fp16.runtime.backends import Backend
+from onnx_fp16.runtime.external import ExternalRunner
 from onnx_fp16.runtime.loading import Loading
 from onnx_fp16.simulation.tf32 import fp32_products
 from onnx_fp16.storage.reader import Loaded
-from onnx_fp16.targets import HalfType
+from onnx_fp16.targets import HalfType, Target
 from onnx_fp16.verification import wording
 from onnx_fp16.verification.as_written import compare_as_written
 from onnx_fp16.verification.comparison import Comparison
 from onnx_fp16.verification.holdout import FEWEST_ROWS, USUAL_SHARE, rows_needed, what_is_shown
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.on_runner import compare_on_runner
 from onnx_fp16.verification.signature import interface_fault
 from onnx_fp16.verification.workload import measure_work
 
@@ -48,6 +52,8 @@ class Contents:
     measured_work: Mapping[str, float] | None = None
     """Multiply-adds by step. They are measured only if some of the matrix work is in each precision."""
     split_work_share: float = 0.0
+    loaded_bytes: int = 0
+    """What the weights take once a runtime has widened those that fp32 nodes read."""
 
     @property
     def fp32_weights(self) -> list[str]:
@@ -71,6 +77,9 @@ class Verdict:
     allows_misses: bool = False
     """Whether any rows that are out of tolerance are as few as `max_miss_rate` allows."""
     dropped: Sequence[Dropped] = ()
+    notes: Sequence[str] = ()
+    method: str | None = None
+    """What gave the figures of the comparison."""
 
     @property
     def first_stage_with_misses(self) -> int | None:
@@ -96,37 +105,67 @@ def check(file: Loaded, config: OptimizationConfig, half: HalfType, judge: Judge
         comparison = Comparison(judge.evidence, fault=loading.fault)
     runs = comparison is not None and not comparison.fault
     contents = _contents(flow, half, judge if runs else None) if flow else Contents()
-
-    unseen = what_is_shown(comparison.evidence.holdout.stages, comparison.row_scores) if comparison and runs else None
-    rate_failure = _rate_failure(config, comparison, unseen) if comparison and runs else None
-    allows_misses = bool(
-        comparison and runs and config.max_miss_rate and not rate_failure and _has_only_misses(comparison)
-    )
-
-    failures: list[str] = []
-    dropped: list[Dropped] = []
-    if judge and judge.backend.fault:
-        failures.append(f"Nothing can pass here: {judge.backend.fault}")
-    if fault := comparison.fault if comparison else loading.fault:
-        failures.append(fault)
-    elif comparison and comparison.score > 1 and not allows_misses:
-        failures += wording.beyond_tolerance(comparison)
-        failures += _tf32_as_the_cause(judge, flow, comparison) if judge and flow else []
-    elif comparison and not any(found.shown for found in wording.judged(comparison)):
-        failures.append(NOTHING_SHOWN)
-    if judge and comparison and runs and not failures:
-        found = compare_as_written(judge, loading.outputs, comparison)
-        failures += [found] if isinstance(found, str) else []
-        dropped = [found] if isinstance(found, Dropped) else []
-    if rate_failure:
-        failures.append(rate_failure)
-    if flow:
-        failures += _unmet_demands(config, half, flow, contents)
-    tf32_warning = _tf32_warning(judge, flow, comparison) if judge and flow and comparison and not failures else None
     backend = judge.backend if judge else None
-    return Verdict(
-        file, flow, contents, loading, backend, comparison, failures, tf32_warning, unseen, allows_misses, dropped
+    verdict = Verdict(file, flow, contents, loading, backend, None, [loading.fault] if loading.fault else [])
+    if judge and comparison:
+        verdict = _with_own_runs(_judged(replace(verdict, method=judge.backend.method), comparison, config), judge)
+    return replace(
+        verdict, failures=[*verdict.failures, *(_unmet_demands(config, half, flow, contents) if flow else ())]
     )
+
+
+def check_again(
+    simulated: Verdict, config: OptimizationConfig, judge: Judge, real: Backend | ExternalRunner
+) -> Verdict:
+    """The verdict of a real runtime on a file that has been through `check`. It must pass both."""
+    if simulated.comparison is None or simulated.comparison.fault:
+        return simulated
+    if isinstance(real, Backend):
+        label, verdict = f"the {real.method} provider", check(simulated.file, config, real.target.half, judge.on(real))
+    else:
+        comparison = compare_on_runner(judge, real, simulated.file, simulated.comparison)
+        label, verdict = real.label, _judged(replace(simulated, method=real.method), comparison, config)
+    if simulated.failures and not verdict.failures:
+        if simulated.comparison.score <= 1 or simulated.allows_misses:  # It fails for another reason than its answers.
+            return simulated
+        disagreement = f"It is right on {label}, which may be kinder than other runtimes. The simulation must pass too."
+        return replace(simulated, failures=[*simulated.failures, disagreement])
+    if verdict.failures and not simulated.failures:
+        return replace(verdict, failures=[*verdict.failures, f"The simulation passes, so {label} disagrees with it."])
+    return verdict
+
+
+def _judged(verdict: Verdict, comparison: Comparison, config: OptimizationConfig) -> Verdict:
+    """The verdict that follows from these figures."""
+    if comparison.fault:
+        return replace(verdict, comparison=comparison, failures=[comparison.fault], unseen=None, allows_misses=False)
+    unseen = what_is_shown(comparison.evidence.holdout.stages, comparison.row_scores)
+    rate_failure = _rate_failure(config, comparison, unseen)
+    allows_misses = bool(config.max_miss_rate and not rate_failure and _has_only_misses(comparison))
+    failures: list[str] = []
+    if comparison.score > 1 and not allows_misses:
+        failures += wording.beyond_tolerance(comparison)
+    elif not any(found.shown for found in wording.judged(comparison)):
+        failures.append(NOTHING_SHOWN)
+    failures += [rate_failure] if rate_failure else []
+    return replace(verdict, comparison=comparison, failures=failures, unseen=unseen, allows_misses=allows_misses)
+
+
+def _with_own_runs(verdict: Verdict, judge: Judge) -> Verdict:
+    """Add what takes more runs on the judge's backend: the part of TF32, and the two files as they are."""
+    flow, comparison = verdict.flow, verdict.comparison
+    if judge.backend.fault:
+        return replace(verdict, failures=[f"Nothing can pass here: {judge.backend.fault}", *verdict.failures])
+    if flow is None or comparison is None or comparison.fault:
+        return verdict
+    if comparison.score > 1 and not verdict.allows_misses:
+        return replace(verdict, failures=[*verdict.failures, *_tf32_as_the_cause(judge, flow, comparison)])
+    if verdict.failures:
+        return verdict
+    found = compare_as_written(judge, verdict.loading.outputs, comparison)
+    if isinstance(found, str):
+        return replace(verdict, failures=[found])
+    return replace(verdict, dropped=[found] if found else [], tf32_warning=_tf32_warning(judge, flow, comparison))
 
 
 def _read_and_load(file: Loaded, half: HalfType, judge: Judge | None) -> tuple[Flow | None, Loading]:
@@ -139,8 +178,18 @@ def _read_and_load(file: Loaded, half: HalfType, judge: Judge | None) -> tuple[F
         return flow, Loading()
     if fault := interface_fault(judge.reference.model, file.model):
         return flow, Loading(fault=fault)
+    if fault := _broken_kernel(flow, judge.target):
+        return flow, Loading(fault=fault)
     feeds = [sample.feed.load for sample in judge.evidence.samples]
     return flow, judge.backend.load(file, flow, judge.reference.model, feeds)
+
+
+def _broken_kernel(flow: Flow, target: Target) -> str | None:
+    facts = Facts(flow, target)
+    for step in flow.steps:
+        if step.inputs and facts.is_half(step.inputs[0]) and (fault := facts.kernel_fault(step)):
+            return f"The node {walk.label(step.node)!r} ({step.op}) is in {target.half.label}, and {fault}."
+    return None
 
 
 def _contents(flow: Flow, half: HalfType, judge: Judge | None) -> Contents:
@@ -151,7 +200,15 @@ def _contents(flow: Flow, half: HalfType, judge: Judge | None) -> Contents:
         by_step = work.estimate_work(flow, half) if measured is None else measured
     stored, widened = census.weight_shares(flow, weights, half)
     added = work.added_share(flow, by_step, half)
-    return Contents(tuple(weights), stored, widened, work.half_share(flow, by_step, half), measured, added)
+    return Contents(
+        tuple(weights),
+        stored,
+        widened,
+        work.half_share(flow, by_step, half),
+        measured,
+        added,
+        census.loaded_bytes(flow, half),
+    )
 
 
 def _has_only_misses(comparison: Comparison) -> bool:

@@ -49,5 +49,5 @@ def diagnose(
 
     bad_step = None
     if exceeded and exceeded[0].sample.scenario is ONCE:  # A trace shows no drift.
-        bad_step = first_bad_step(flow, errors, exceeded[0].output, exceeded[0].limit, not judge.backend.is_simulated)
+        bad_step = first_bad_step(flow, errors, exceeded[0].output, exceeded[0].limit, verdict.method != "simulated")
     return Diagnosis(errors, bad_step, peaks)

@@ -16,6 +16,7 @@ from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.plans.file import DECIDING_SETTINGS, GraphPlan, KeptEntry, RescaledEntry, StreamEntry
 from onnx_fp16.plans.fingerprint import fingerprint, first_difference
+from onnx_fp16.precision.partial_sums import possible_parts
 from onnx_fp16.precision.plan import Findings, Keep, Rescale
 from onnx_fp16.precision.planner import BLOCKED, OFF, Planner
 from onnx_fp16.tuning.overflow import linear_positions
@@ -53,6 +54,7 @@ def record(source: Source, candidate: Candidate, config: OptimizationConfig) -> 
         fusions=dict(candidate.graph.fusions),
         kept_fp32=kept,
         rescaled=rescaled,
+        partial_sums=dict(plan.partial_sums),
         streams=[
             StreamEntry(value=value, shift=bits, reason=note)
             for (value, bits), note in zip(streams.bits.items(), streams.notes, strict=True)
@@ -71,11 +73,11 @@ def replay(workspace: Workspace, source: Source, saved: GraphPlan) -> Candidate:
     planner = graph.planner
     with workspace.stage("plan"):
         decided = _decisions(planner, saved, source.canonical.types)
-        plan = planner.replay(_undecided(planner, saved) | dict(decided.kept), decided.rescaled)
+        plan = planner.replay(_undecided(planner, saved) | dict(decided.kept), decided.rescaled, _parts(planner, saved))
     unplanned = plan.kept.keys() - decided.kept.keys() - planner.by_settings.keys()
     if added := [step for step in planner.steps if step.key in unplanned]:
         warn(
-            f"The plan no longer fits the weights, so {len(added)} more nodes stay in fp32. For "
+            f"The plan no longer fits the weights or the target, so {len(added)} more nodes stay in fp32. For "
             f"{walk.label(added[0].node)!r}, {plan.kept[added[0].key].reason}. Save a new plan."
         )
     return Candidate(graph, decided, plan)
@@ -105,7 +107,7 @@ def _decisions(planner: Planner, saved: GraphPlan, in_source: Collection[str]) -
     )
     if twice := [name for name, count in Counter(named).items() if count > 1]:
         raise InputError(f"The plan has two decisions for {twice[0]!r}.")
-    gone = [name for name in named if name not in steps]
+    gone = [name for name in (*named, *saved.partial_sums) if name not in steps]
     for name in gone:
         if name not in (in_source if saved.nodes is None else saved.nodes):
             hint = suggestion(name, list(steps))
@@ -131,6 +133,14 @@ def _decisions(planner: Planner, saved: GraphPlan, in_source: Collection[str]) -
             raise InputError(f"The plan rescales {entry.output!r}, which is not a product with a stored weight.")
         rescaled[entry.output] = Rescale(positions, entry.input_shift, entry.weight_shift, entry.reason)
     return Findings(kept, rescaled)
+
+
+def _parts(planner: Planner, saved: GraphPlan) -> dict[str, int]:
+    steps = {step.key: step for step in planner.steps}
+    for name, count in saved.partial_sums.items():
+        if name in steps and count not in (options := possible_parts(planner.facts, steps[name])):
+            raise InputError(f"The plan adds {name!r} up in {count} parts, and only {options} are possible.")
+    return {name: count for name, count in saved.partial_sums.items() if name in steps}
 
 
 def _undecided(planner: Planner, saved: GraphPlan) -> dict[str, Keep]:

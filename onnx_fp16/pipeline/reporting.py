@@ -46,6 +46,7 @@ def of_conversion(
             casts_added=census.casts_added(facts.flow, result) if result else 0,
             rescaled=list(per_node.rescaled_nodes(facts.flow, plan)),
             split_products=[walk.label(step.node) for step in graph.planner.steps if step.key in plan.split_products],
+            partial_sums={walk.label(facts.flow.producer[key].node): count for key, count in plan.partial_sums.items()},
             optimizations=graph.changes_by_pass,
             fusions=graph.fusions,
             declined=[Declined(kind, node, reason) for node, (kind, reason) in graph.declined.items()],
@@ -92,6 +93,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         runtime={"version": None, "device": None},
         bytes_before=source.loaded.size,
         bytes_after=verdict.file.size,
+        loaded_weight_bytes=contents.loaded_bytes,
         fp32_weights=contents.fp32_weights,
         notes=list(source.notes),
         warnings=workspace.warnings,
@@ -102,7 +104,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
 
     for line in wording.beyond_the_samples(comparison) if comparison.score <= 1 or verdict.allows_misses else ():
         warn(line)
-    notes = [*report.notes, *comparison.evidence.notes, *filter(None, [verdict.loading.note])]
+    notes = [*report.notes, *comparison.evidence.notes, *filter(None, [verdict.loading.note]), *verdict.notes]
     if verdict.tf32_warning and not workspace.config.tf32:  # The user has said so.
         notes.append(verdict.tf32_warning)
     elif verdict.tf32_warning:
@@ -117,7 +119,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         report,
         failures=failures,
         first_bad_node=walk.label(bad) if bad else None,
-        method=backend.method,
+        method=verdict.method,
         runtime={"version": backend.version, "device": backend.device},
         samples=comparison.evidence.origin,
         sample_count=len(comparison.evidence.samples),

@@ -7,13 +7,15 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+from onnx_fp16.graph.operators import MATRIX
 from onnx_fp16.pipeline.candidate import Candidate, apply
 from onnx_fp16.pipeline.optimised import STREAM_SCALING, optimise
 from onnx_fp16.pipeline.source import Source
 from onnx_fp16.pipeline.workspace import Workspace
+from onnx_fp16.precision.plan import Keep
 from onnx_fp16.report.data import AIM
 from onnx_fp16.report.text import rounded_up, share_text
-from onnx_fp16.tuning.bisection import BARELY
+from onnx_fp16.tuning.bisection import BARELY, NO_WORSE
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.repair import repair
@@ -43,7 +45,7 @@ class Search:
     def first(self) -> Candidate:
         """The plan that follows from the rules and the ranges. Most models need no more, so the check measures it.
 
-        Only where the check's backend is too slow to search on is the whole search made here, in the simulation.
+        Only where the check steps its sums, which is too slow for a search, is the whole search made here.
         """
         judge = self._judge and self._judge.on(self._judge.backend.for_search)
         candidate = self._planned(judge, without=())
@@ -54,17 +56,22 @@ class Search:
 
     def improve(self, candidate: Candidate, checked: Comparison) -> Candidate | None:
         """A better candidate than the one that gave `checked`. None if there is none, or no need for one."""
-        judge, is_new = self._judge, candidate.comparison is None
-        if judge is None or judge.backend.fault or (not is_new and checked.is_right_where_seen):
+        judge, wants_margin = self._judge, candidate.comparison is None
+        if judge is None or judge.backend.fault:
             return None
-        if _is_wrong(candidate) and judge.backend.for_search is judge.backend:
-            return None  # The check found only what the search has failed to mend already.
         own = None if checked.fault else checked.within(judge.evidence)
+        if own and candidate.comparison:
+            # The search only estimated the sums. A margin that the check does not confirm is none.
+            wants_margin = own.score > max(BARELY, NO_WORSE * candidate.comparison.score)
+        if not wants_margin and checked.is_right_where_seen:
+            return None
+        if _is_wrong(candidate):
+            return None  # The check found only what the search has failed to mend already.
         start = replace(candidate, comparison=own) if own else self._measured(judge, candidate)
         if checked.fault and not _is_wrong(start) and self._rewrites(start):
             # Only the file shows the fault, so no trial can tell which rewrite causes it.
             start = self._measured(judge, self._planned(judge, without=self._all_rewrites))
-        best = self._best_from(judge, start, wants_margin=is_new)
+        best = self._best_from(judge, start, wants_margin)
         return None if best.plan is candidate.plan else best
 
     def with_more_rows(self, judge: Judge, candidate: Candidate, checked: Comparison) -> Candidate:
@@ -76,6 +83,23 @@ class Search:
                 judge, [kind for kind in self._first_rewrites if kind not in self._rewrites(candidate)]
             )
         return self._best_from(judge, self._measured(judge, candidate), wants_margin=True)
+
+    def safer(self, candidate: Candidate) -> Iterator[Candidate]:
+        """For a runtime that is worse than its simulation, where no trial can find the cause. The safest comes last."""
+        planner, config = candidate.graph.planner, self._workspace.config
+        if not (config.repair and config.fp16):
+            return
+        keep = Keep("worse than simulated", f"in {planner.facts.half.label}, the real runtime failed the check")
+        products = [step for step in planner.steps if step.op in MATRIX or step in planner.facts.terms]
+        others = [step for step in planner.steps if step.op not in MATRIX]
+        tried = {candidate.plan.decisions()}
+        for steps in (others, products, planner.steps):
+            findings = candidate.findings.keeping(
+                {step.key: keep for step in steps if step.key not in candidate.plan.kept}
+            )
+            if (plan := planner.plan(findings)).decisions() not in tried:
+                tried.add(plan.decisions())
+                yield Candidate(candidate.graph, findings, plan)
 
     def notes(self, result: Candidate) -> list[str]:
         left_out = [kind for kind in self._first_rewrites if kind not in self._rewrites(result)]

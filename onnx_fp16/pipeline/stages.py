@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.graph.selection import Selection
 from onnx_fp16.pipeline import reporting
 from onnx_fp16.pipeline.candidate import Candidate, apply
-from onnx_fp16.pipeline.check import Verdict, check
+from onnx_fp16.pipeline.check import Verdict, check, check_again
 from onnx_fp16.pipeline.diagnosis import diagnose
 from onnx_fp16.pipeline.replay import record, replay
 from onnx_fp16.pipeline.search import Search
@@ -30,6 +30,7 @@ from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.report import Report
 from onnx_fp16.runtime.backends import Backend, on_best_backend
+from onnx_fp16.runtime.external import ExternalRunner
 from onnx_fp16.samples.given import SampleSource
 from onnx_fp16.storage.reader import Loaded, ModelSource, load
 from onnx_fp16.storage.tensors import is_text
@@ -63,13 +64,15 @@ def convert_graph(
     planned = replay(workspace, source, saved) if saved else None
 
     def convert(backend: Backend | None) -> Converted:
-        judge = make_judge(workspace, source, backend) if backend else None
+        judge = make_judge(workspace, source, backend.for_first_check) if backend else None
         search = Search(workspace, source, judge)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             returns = 0 if planned or not judge else _MOST_RETURNS + len(judge.evidence.holdout.stages)
-            candidate, verdict = _search_and_check(
-                workspace, judge, search, planned or search.first(), returns, Path(folder, path.name)
-            )
+            like = Path(folder, path.name)
+            candidate, verdict = _search_and_check(workspace, judge, search, planned or search.first(), returns, like)
+            if backend and judge:
+                safer = () if planned else search.safer(candidate)
+                candidate, verdict = _on_real_runtimes(workspace, judge, backend, candidate, verdict, safer, like)
             diagnosis = diagnose(workspace, judge, verdict, candidate.graph.planner, candidate.graph.ranges)
             report = reporting.of_conversion(workspace, source, candidate, verdict, diagnosis)
             for file in verdict.file.files:
@@ -106,6 +109,58 @@ def _search_and_check(
     return candidate, verdict
 
 
+def _on_real_runtimes(
+    workspace: Workspace,
+    judge: Judge,
+    backend: Backend,
+    candidate: Candidate,
+    simulated: Verdict,
+    safer: Iterable[Candidate],
+    like: Path,
+) -> tuple[Candidate, Verdict]:
+    """If a real runtime fails what the simulation passes, each of the `safer` candidates is tried once."""
+    runtimes = _real_runtimes(workspace, backend)
+    if not runtimes or simulated.comparison is None:
+        return candidate, simulated
+    judge = judge.with_evidence(simulated.comparison.evidence)
+    first = _checked_on(workspace, judge, runtimes, simulated)
+    if simulated.failures or not first.failures:
+        return candidate, first
+    tried, failed = 0, first
+    for other in safer:
+        if failed.comparison and failed.comparison.is_right_where_seen:  # Rows that were held out now choose the plan.
+            holdout = judge.evidence.holdout
+            judge = judge.with_evidence(replace(judge.evidence, holdout=holdout.opened(len(holdout.stages))))
+        verdict = _write_and_check(workspace, judge, other, like)
+        if not verdict.failures:
+            tried, failed = tried + 1, _checked_on(workspace, judge, runtimes, verdict)
+            if not failed.failures:
+                note = f"{first.failures[0]} {first.failures[-1]} So this is a safer plan, which passes on both."
+                return other, replace(failed, notes=[note])
+        assert verdict.file.path
+        shutil.rmtree(verdict.file.path.parent)
+    more = [f"So it does for each of the {tried} safer plans that were tried."] if tried > 1 else []
+    return candidate, replace(first, failures=[*first.failures, *more])
+
+
+def _real_runtimes(workspace: Workspace, backend: Backend) -> list[Backend | ExternalRunner]:
+    """Those that have the last word, after the simulation."""
+    provider = [] if backend.for_first_check is backend else [backend]
+    runner = ExternalRunner.of(workspace.config.runner) if workspace.config.runner else backend.last_runner()
+    return [*provider, *filter(None, [runner])]
+
+
+def _checked_on(
+    workspace: Workspace, judge: Judge, runtimes: Iterable[Backend | ExternalRunner], verdict: Verdict
+) -> Verdict:
+    with workspace.stage("verify"):
+        for runtime in runtimes:
+            verdict = check_again(verdict, workspace.config, judge, runtime)
+            if verdict.failures:
+                break
+    return verdict
+
+
 def _write_and_check(workspace: Workspace, judge: Judge | None, candidate: Candidate, like: Path) -> Verdict:
     with workspace.stage("convert"):
         model = apply(workspace, candidate.graph.planner.flow.model, candidate.plan)
@@ -139,10 +194,13 @@ def compare_graphs(
             write(converted.model, path)
             converted = replace(converted, path=path)
 
+    workspace = replace(workspace, config=replace(workspace.config, weights_precision=None))
+
     def compare(backend: Backend) -> Report:
-        judge = make_judge(workspace, source, backend, converted.model)
+        judge = make_judge(workspace, source, backend.for_first_check, converted.model)
         with workspace.stage("verify"):
-            verdict = check(converted, replace(workspace.config, weights_precision=None), workspace.target.half, judge)
+            verdict = check(converted, workspace.config, workspace.target.half, judge)
+        verdict = _checked_on(workspace, judge, _real_runtimes(workspace, backend), verdict)
         planner = None
         if workspace.config.trace:  # It knows which values are masks.
             planner = Planner(source.canonical.model, OptimizationConfig(), Selection(), workspace.target)

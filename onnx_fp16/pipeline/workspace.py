@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from onnx_fp16.errors import InputError, OutOfMemory, collect_warnings
 from onnx_fp16.progress import Stopwatch
 from onnx_fp16.runtime.backends import allowed_backends
 from onnx_fp16.runtime.executor import release_worker
+from onnx_fp16.runtime.external import ExternalRunner
 from onnx_fp16.storage.scratch import Scratch, scratch_space
 from onnx_fp16.targets import HalfType, Target, target_for
 
@@ -52,6 +54,10 @@ def open_workspace(config: OptimizationConfig) -> Iterator[Workspace]:
 def check_settings(config: OptimizationConfig) -> None:
     """Before any slow work, refuse a provider that does not fit the target, and note the files that are named."""
     allowed_backends(config.provider, target_for(config.target, config.half_type))
+    if config.runner is not None:
+        if not config.verify:
+            raise InputError("--runner makes the last check, and --no-verify leaves every check out. Give only one.")
+        files.note_read(*(word for word in ExternalRunner.of(config.runner).words if os.path.isfile(word)))  # noqa: PTH113
     files.note_read(*(Path(library).expanduser() for library in config.op_libraries))
 
 

@@ -62,6 +62,8 @@ class GraphPlan(Struct, forbid_unknown_fields=True, kw_only=True):
     fusions: dict[str, int]
     kept_fp32: list[KeptEntry]
     rescaled: list[RescaledEntry]
+    partial_sums: dict[str, int] = msgspec.field(default_factory=dict)
+    """For the output of each product that is added up in parts, their number."""
     streams: list[StreamEntry]
     large_values: list[str]
     """Those from which the extent of each stream follows."""

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx_fp16.graph import walk
-from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.schemas import Signatures
 from onnx_fp16.graph.types import FLOAT
+from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.targets import HalfType
 from onnx_fp16.targets.half import HALF_TYPES
@@ -73,10 +74,22 @@ def weight_shares(flow: Flow, found: list[Weight], half: HalfType) -> tuple[floa
     for weight in found:
         if weight.data_type == half.element:
             stored += weight.size
-            readers = flow.readers.get(weight.name, ())
-            if any(step.op == "Cast" and flow.types.get(step.key) == FLOAT for step in readers):
-                widened += weight.size
+            widened += weight.size * any(_widens(flow, step) for step in flow.readers.get(weight.name, ()))
     return stored / total, widened / total
+
+
+def loaded_bytes(flow: Flow, half: HalfType) -> int:
+    """onnxruntime folds the Cast of a weight as it loads, and keeps the original only if something else reads it."""
+    total = 0
+    for name, stored in flow.stored.items():
+        is_half = flow.types.get(name) == half.tensor_type
+        widening = [is_half and _widens(flow, step) for step in flow.readers.get(name, ())]
+        total += tensors.byte_size(stored.tensor) * (2 * any(widening) + (not all(widening)))
+    return total
+
+
+def _widens(flow: Flow, step: Step) -> bool:
+    return step.op == "Cast" and flow.types.get(step.key) == FLOAT
 
 
 def casts_added(before: Flow, after: Flow) -> int:

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import LOOKUPS, MATRIX, MOVES
-from onnx_fp16.graph.shapes import certain_shapes
+from onnx_fp16.graph.shapes import Shape, certain_shapes
 from onnx_fp16.precision.flexible import Flexible, find_flexible
 from onnx_fp16.progress import advance
 from onnx_fp16.storage import tensors
@@ -48,10 +48,23 @@ class Facts:
         return {name: found.get(name) or measure(tensor) for name, tensor in floats.items()}
 
     @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return certain_shapes(self.flow.model)
+
+    @cached_property
     def terms(self) -> dict[Step, int | None]:
-        """For each product, how many terms it adds up. None if that depends on the input."""
-        shapes = certain_shapes(self.flow.model)
-        return {step: accumulation.terms(step, shapes) for step in self.flow.steps if step.op in accumulation.SUMMING}
+        """For each product and pool that the target adds up in the half type, its number of terms.
+
+        That is None if it depends on the input.
+        """
+        if self.target.half_sums is None:
+            return {}
+        counted = self.target.half_sums.operators & (accumulation.PRODUCTS | accumulation.POOLS)
+        return {step: accumulation.terms(step.node, self.shapes) for step in self.flow.steps if step.op in counted}
+
+    def kernel_fault(self, step: Step) -> str | None:
+        """How the target's kernel for the step fails in the half type, if it does."""
+        return self.target.broken[step.op](step, self.shapes) if step.op in self.target.broken else None
 
     def is_too_big(self, value: str) -> bool:
         return value in self.stats and self.stats[value].peak > self.half.largest

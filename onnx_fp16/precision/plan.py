@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,11 @@ class Findings:
 
     kept: Mapping[str, Keep] = field(default_factory=dict)
     rescaled: Mapping[str, Rescale] = field(default_factory=dict)
+    longest_sum: int | None = None
+    """Products of more terms are added up in parts, as far as they can be. Without it, the target's limit holds."""
 
     def keeping(self, more: Mapping[str, Keep]) -> Findings:
-        return Findings({**self.kept, **more}, self.rescaled)
+        return replace(self, kept={**self.kept, **more})
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,13 @@ class Plan:
     """The tensors that need all their digits, but may not be stored in fp32. Each is stored as a sum of parts."""
     split_products: frozenset[str] = frozenset()
     """The fp32 products that are computed in parts, so that TF32 leaves them all their digits."""
+    partial_sums: Mapping[str, int] = field(default_factory=dict)
+    """The half-precision products that are added up in parts, each with their number."""
 
     def decisions(self, about: frozenset[str] | None = None) -> Hashable:
         """Equal for two plans of one graph if they convert it alike, or at least these steps and tensors of it."""
         named = (self.kept, self.rescaled, self.split, self.split_products)
-        valued = (self.half_tensors, self.saturated)
+        valued = (self.half_tensors, self.saturated, self.partial_sums)
         return (
             *(frozenset(names) if about is None else about.intersection(names) for names in named),
             *(frozenset(item for item in each.items() if about is None or item[0] in about) for each in valued),

@@ -19,9 +19,11 @@ from onnx_fp16.precision import mixed
 from onnx_fp16.precision.extremes import Extreme, find_extremes
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.io_types import half_io
+from onnx_fp16.precision.partial_sums import parts_for
 from onnx_fp16.precision.plan import Findings, Keep, Plan, Rescale
 from onnx_fp16.precision.regions import join_regions
 from onnx_fp16.precision.rules import apply_rules
+from onnx_fp16.precision.rules.kernels import with_broken_kernel
 from onnx_fp16.precision.split_products import assumes_tf32, can_be_split
 from onnx_fp16.precision.weights import half_tensors, is_strict, splittable
 from onnx_fp16.targets import Target
@@ -93,11 +95,19 @@ class Planner:
         rescaled = {key: rescale for key, rescale in findings.rescaled.items() if key not in kept}
         if join:
             kept |= join_regions(self.facts, kept, rescaled, self.allowed, self.half_io)
-        return self._with_storage(kept, rescaled)
+        return self._with_storage(kept, rescaled, self._parts(findings.longest_sum))
 
-    def replay(self, kept: Mapping[str, Keep], rescaled: Mapping[str, Rescale]) -> Plan:
-        """The plan with these decisions, unless the settings say otherwise or a weight would turn into infinity."""
-        needed = self._unless_allowed(self._reached_by_large_constants()) if self.config.fp16 else {}
+    def _parts(self, longest: int | None) -> dict[str, int]:
+        sums = self.facts.target.half_sums
+        if not (sums and sums.longest):
+            return {}
+        free = (step for step in self.facts.terms if step in self.facts.flexible and step.key not in self.allowed)
+        return {step.key: parts_for(self.facts, step, longest or sums.longest) for step in free}
+
+    def replay(self, kept: Mapping[str, Keep], rescaled: Mapping[str, Rescale], parts: Mapping[str, int]) -> Plan:
+        """The plan with these decisions, unless the settings say otherwise, or a weight or a kernel would fail."""
+        broken = {step.key: keep for step, keep in with_broken_kernel(self.facts) if step in self.facts.flexible}
+        needed = self._unless_allowed(broken | self._reached_by_large_constants()) if self.config.fp16 else {}
         for step in self.steps:
             if step.key in rescaled and (name := self._overflowing_operand(step, rescaled[step.key])):
                 reason = f"{name!r} is too large for the scale in the plan; {self.facts.half.overflow_text}"
@@ -105,7 +115,7 @@ class Planner:
         decided = needed | self._unless_allowed(kept) | self.by_settings
         for key in self.by_settings.keys() & kept.keys():
             decided[key] = replace(decided[key], all_digits=kept[key].all_digits)
-        return self._with_storage(decided, {key: each for key, each in rescaled.items() if key not in decided})
+        return self._with_storage(decided, {key: each for key, each in rescaled.items() if key not in decided}, parts)
 
     def _overflowing_operand(self, step: Step, rescale: Rescale) -> str | None:
         for position, name in enumerate(step.inputs):
@@ -115,7 +125,7 @@ class Planner:
                     return name
         return None
 
-    def _with_storage(self, kept: dict[str, Keep], rescaled: Mapping[str, Rescale]) -> Plan:
+    def _with_storage(self, kept: dict[str, Keep], rescaled: Mapping[str, Rescale], parts: Mapping[str, int]) -> Plan:
         """Decide how each tensor is stored, which follows from where each step computes."""
         saturated = self._saturated(kept)
         stored = half_tensors(self.facts, self.config, kept, saturated, self.half_io, self.selection.blocked)
@@ -127,7 +137,8 @@ class Planner:
                 del kept[step.key]
         half_copies = self.config.weights_precision != "float32"
         products = frozenset(key for key in self.splittable_products if key in kept and kept[key].all_digits)
-        return Plan(kept, rescaled, stored, saturated, self.half_io, half_copies, split, products)
+        parts = {key: count for key, count in parts.items() if count > 1 and key not in kept}
+        return Plan(kept, rescaled, stored, saturated, self.half_io, half_copies, split, products, parts)
 
     def _needed_exactly(self, kept: Mapping[str, Keep]) -> set[str]:
         """The tensors that strict weights must not round. The rules name them even if all compute is in fp32."""

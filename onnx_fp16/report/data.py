@@ -196,6 +196,7 @@ class Report(Json):
     needs_tf32_off: bool = False
     split_products: list[str] = field(default_factory=list)
     split_flop_share: float = 0.0
+    partial_sums: dict[str, int] = field(default_factory=dict)
     engine: Engine | None = None
     failures: list[str] = field(default_factory=list)
     first_bad_node: str | None = None
@@ -207,6 +208,7 @@ class Report(Json):
     cpu_nodes: list[str] | None = None
     bytes_before: int
     bytes_after: int
+    loaded_weight_bytes: int = 0
     kept_fp32: list[KeptNode] = field(default_factory=list)
     rescaled: list[RescaledNode] = field(default_factory=list)
     fp32_weights: list[str] = field(default_factory=list)

@@ -19,6 +19,9 @@ _METHODS = {
     "simulated": "in simulated {half} on the CPU",
     "cuda": "on the CUDA provider",
     "webgpu": "on the WebGPU provider",
+    "arm64": "on the CPU provider of this ARM64 machine",
+    "tensorrt": "on a TensorRT engine",
+    "runner": "on your runner",
 }
 
 
@@ -83,7 +86,9 @@ def next_step(report: Report) -> str:
     if report.method == "simulated" and report.target == "cuda":
         return "Ship it. On a machine with an NVIDIA GPU, `onnx-fp16 verify` repeats this check on the hardware."
     if report.method == "simulated" and report.target == "webgpu":
-        return "Ship it. With the webgpu extra, `onnx-fp16 verify --target webgpu` repeats this check on the provider."
+        return "Ship it. `onnx-fp16 verify --runner` can repeat this check in a browser, as docs/runners.md shows."
+    if report.method == "simulated" and report.target == "arm64":
+        return "Ship it. On an ARM64 machine, `onnx-fp16 verify --target arm64` repeats this check on the hardware."
     return "Build the engine on your GPU with the command below." if report.engine and report.output else "Ship it."
 
 
@@ -127,6 +132,9 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         f"In {report.half_label}",
         [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"],
     )
+    memory = "memory" if report.target == "arm64" else "GPU memory"
+    if report.loaded_weight_bytes:
+        yield "Once loaded", [f"the weights take {size_text(report.loaded_weight_bytes)} of {memory}"]
     yield "Error", _errors(report)
     if report.outputs:
         yield "Unseen rows", [later_traffic(report)]
@@ -141,6 +149,9 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         count = f"{len(report.split_products)} " if report.split_products else ""
         added = f"{rounded_up(report.split_flop_share * 100):.3g} %"
         yield "Split", [f"{count}fp32 products, to keep their digits under TF32; that adds {added} to the matrix work"]
+    if report.partial_sums:
+        most = max(report.partial_sums.values())
+        yield "In parts", [f"{len(report.partial_sums)} long sums, each in up to {most} parts that are added in fp32"]
     if report.fusions:
         yield "Fused", [", ".join(f"{count} {name}" for name, count in report.fusions.items())]
     declined = Counter((each.fusion, each.reason) for each in report.declined)
@@ -149,10 +160,12 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         yield "Repair", [f"{report.repair_runs} runs"]
     if report.cpu_nodes:
         yield "On the CPU", [f"{len(report.cpu_nodes)} nodes, such as {report.cpu_nodes[0]}"]
-    if report.method:
+    if report.method == "runner":
+        yield "Runtime", [report.config["runner"]]
+    elif report.method:
         yield "Runtime", [f"onnxruntime {report.runtime['version']} on {report.runtime['device']}"]
     if report.engine:
-        yield "TensorRT", _engine(report.engine, report.output, report.config.get("tf32", True))
+        yield "TensorRT", _engine(report, report.engine)
     yield "Notes", report.notes
     yield "Warnings", report.warnings
 
@@ -168,12 +181,13 @@ def _errors(report: Report) -> list[str]:
     return lines
 
 
-def _engine(engine: Engine, output: str | None, tf32: bool) -> list[str]:
+def _engine(report: Report, engine: Engine) -> list[str]:
     if engine.built_with:
-        done = f"A strongly typed engine was built with {engine.built_with}. It was not run."
+        ran = "It was run on the GPU." if report.method == "tensorrt" else "It was not run."
+        done = f"A strongly typed engine was built with {engine.built_with}. {ran}"
     else:
         done = "No engine was built. With the tensorrt extra, one is built as part of the check."
-    return [done, trtexec_line(engine, output, tf32)] if output else [done]
+    return [done, trtexec_line(engine, report.output, report.config.get("tf32", True))] if report.output else [done]
 
 
 def _spans(spans: dict[str, str]) -> list[str]:

@@ -19,6 +19,7 @@ from onnx_fp16.precision.split_products import assumes_tf32
 from onnx_fp16.runtime import engine
 from onnx_fp16.runtime.custom_operators import checked_libraries
 from onnx_fp16.runtime.executor import Executor, installation
+from onnx_fp16.runtime.external import ExternalRunner
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.runtime.gpu import nvidia_gpu
 from onnx_fp16.runtime.loading import Loading, load_as_written
@@ -40,6 +41,7 @@ class Backend:
     """What a report calls it."""
     provider: ClassVar[str] = "cpu"
     is_simulated: ClassVar[bool] = True
+    is_gpu: ClassVar[bool] = False
 
     target: Target
     scratch: Scratch
@@ -52,6 +54,10 @@ class Backend:
     """The most seconds that the fp32 model took. A half-precision counter can stall, and never end its loop."""
     tf32: bool = False
     """Whether the factors of fp32 products get only 10 bits, as on a GPU by default."""
+    steps_sums: bool = True
+    """Whether the simulation repeats each half-precision sum in steps. Only a search may do without that."""
+    may_use_gpu: bool = False
+    """False if the user has asked for the simulation."""
 
     @property
     def device(self) -> str:
@@ -92,7 +98,16 @@ class Backend:
     @property
     def for_search(self) -> Backend:
         """The backend that takes the many runs of a search."""
+        return replace(self, steps_sums=False) if self.target.half_sums and self.steps_sums else self
+
+    @property
+    def for_first_check(self) -> Backend:
+        """The backend that a file must pass first. If that is not this one, this one is asked only in the end."""
         return self
+
+    def last_runner(self) -> ExternalRunner | None:
+        """A real runtime that this machine has, and that is too slow for more than the last check."""
+        return None
 
     @property
     def simulation(self) -> Backend:
@@ -104,7 +119,8 @@ class Backend:
         time_limit = None
         if self.slowest_reference is not None:
             time_limit = 60 + 200 * self.slowest_reference if self.is_simulated else 3600
-        return Executor(self.provider, not self.is_simulated, self.tf32, self.op_libraries, time_limit)
+        settings = (self.provider, not self.is_simulated, self.tf32, self.op_libraries, time_limit)
+        return Executor(*settings, steps_sums=self.steps_sums)
 
     @property
     def _on_cpu(self) -> Executor:
@@ -117,7 +133,10 @@ class Backend:
 
 
 class TensorRt(Backend):
-    """An engine can be built without a GPU, but not run. So the values are simulated, and loading builds an engine."""
+    """The values are simulated, and loading builds an engine, which needs no GPU. With one, the engine is also run."""
+
+    def last_runner(self) -> ExternalRunner | None:
+        return engine.runner_on_gpu(self.tf32, self.scratch) if self.may_use_gpu else None
 
     def load(self, file: Loaded, flow: Flow, source: ModelProto, feeds: Sequence[Callable[[], Feed]]) -> Loading:
         # What onnxruntime would rewrite as it loads the file is no concern of TensorRT's.
@@ -140,6 +159,7 @@ class _Provider(Backend):
 
 class Cuda(_Provider):
     method = provider = "cuda"
+    is_gpu = True
 
     @property
     def device(self) -> str:
@@ -152,18 +172,34 @@ class Cuda(_Provider):
 
 class WebGpu(_Provider):
     method = provider = "webgpu"
+    is_gpu = True
 
     @property
     def device(self) -> str:
         return "WebGPU"
 
     @property
-    def for_search(self) -> Backend:
-        """Its adapter may be software, and far too slow for a search."""
+    def for_first_check(self) -> Backend:
+        """It is only one of a browser's two providers, and its adapter may be software that is far too slow."""
         return self.simulation
 
 
-_BACKENDS: dict[str, type[Backend]] = {"simulated": Backend, "tensorrt": TensorRt, "cuda": Cuda, "webgpu": WebGpu}
+class Arm64(_Provider):
+    method = provider = "arm64"
+
+    @property
+    def for_first_check(self) -> Backend:
+        """Another release may run more nodes in fp16 than this one, and the simulation assumes that it does."""
+        return self.simulation
+
+
+_BACKENDS: dict[str, type[Backend]] = {
+    "simulated": Backend,
+    "tensorrt": TensorRt,
+    "cuda": Cuda,
+    "webgpu": WebGpu,
+    "arm64": Arm64,
+}
 
 
 def allowed_backends(provider: str, target: Target) -> list[type[Backend]]:
@@ -193,7 +229,7 @@ def choose_backend(config: OptimizationConfig, target: Target, scratch: Scratch)
         return best.simulation
     if not health.runs:
         raise InputError(f"The {best.method} provider does not work here: {health.problem} See `onnx-fp16 doctor`.")
-    return replace(best, fault=health.problem)
+    return replace(best, fault=health.problem, may_use_gpu=config.provider != "simulated")
 
 
 def on_best_backend(

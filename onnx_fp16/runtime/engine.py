@@ -1,4 +1,4 @@
-"""Builds a TensorRT engine from a file, for the range of shapes that the samples have."""
+"""Builds a TensorRT engine from a file, for the range of shapes that the samples have, and runs it on a GPU."""
 
 from __future__ import annotations
 
@@ -13,9 +13,14 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from onnx_fp16.errors import InputError, RunError
+from onnx_fp16 import environment
+from onnx_fp16.errors import InputError, RunError, warn
 from onnx_fp16.report import Engine
+from onnx_fp16.runtime.external import ExternalRunner
 from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.gpu import nvidia_gpu
+from onnx_fp16.runtime.providers import self_test
+from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.storage.writer import write
 
@@ -87,6 +92,25 @@ def build(file: Path, source: ModelProto, feeds: Iterable[Feed], scratch: Scratc
     return Engine(version and f"TensorRT for RTX {version}", shapes)
 
 
+def runner_on_gpu(tf32: bool, scratch: Scratch) -> ExternalRunner | None:
+    """What runs an engine, if this machine has the builder and a GPU on which a small engine gives the right values."""
+    if not (builder_version() and (gpu := nvidia_gpu())):
+        return None
+    words = [sys.executable, "-P", str(_BUILDER), "run" if tf32 else "run-without-tf32"]
+    runner = ExternalRunner(words, "tensorrt", "TensorRT's engine", environment.for_a_child())
+    model, feed, expected = self_test()
+    write(model, path := scratch.folder / "self_test.onnx")
+    try:
+        with runner.run(load(path, scratch), [feed], scratch.folder) as (written,), np.load(written) as outputs:
+            if np.array_equal(outputs["y"], expected):
+                return runner
+        problem = "it gives wrong values for a small Conv, MatMul and Add."
+    except (InputError, RunError) as error:
+        problem = str(error).splitlines()[-1]
+    warn(f"No engine was run on the GPU ({gpu}), so its values are simulated: {problem}")
+    return None
+
+
 def _first_that_builds(model: Path, profiles: Sequence[Profile], scratch: Scratch) -> Profile | str:
     """The first profile with which an engine is built, or else why none is."""
     request, result = scratch.folder / "profiles.json", scratch.folder / "engine.json"
@@ -96,7 +120,7 @@ def _first_that_builds(model: Path, profiles: Sequence[Profile], scratch: Scratc
     ]
     request.write_text(json.dumps(by_input))
     result.unlink(missing_ok=True)
-    command: list[str | Path] = [sys.executable, "-P", _BUILDER, model, request, result]
+    command: list[str | Path] = [sys.executable, "-P", _BUILDER, "build", model, request, result]
     try:
         ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_BUILD_SECONDS)
     except subprocess.TimeoutExpired:

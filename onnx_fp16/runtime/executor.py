@@ -23,7 +23,7 @@ class Executor:
     """Where and how models are run."""
 
     provider: str = "cpu"
-    """`cpu`, `cuda` or `webgpu`."""
+    """`cuda`, `webgpu`, `cpu` for the simulation, or `arm64` for the CPU provider's own half precision."""
     as_deployed: bool = False
     """Whether onnxruntime optimises the graph as it does by default. If not, it rewrites no node."""
     tf32: bool = False
@@ -34,6 +34,8 @@ class Executor:
     """Seconds for each run of a model. Without it, the limit follows from the sizes of the model and the feed."""
     shares_memory: bool = False
     """Whether sessions take their activations from one pool. Otherwise each holds its own peak until it is closed."""
+    steps_sums: bool = False
+    """Whether the simulation repeats a half-precision sum in steps. Otherwise it estimates the error."""
 
     def open(self, model: Portable, *, timed: bool = False) -> Session:
         """Load a model. For one that is to be `timed`, no latency is given up to save memory."""

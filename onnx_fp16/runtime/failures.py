@@ -29,7 +29,7 @@ def failure(message: str, provider: str) -> OnnxFp16Error:
     # A request that no such machine could meet comes from a wrong shape, and so is the model's or the feed's fault.
     if not _NO_MEMORY.search(message) or (request and int(request[1]) > installed_bytes()):
         return RunError(plain)
-    if provider == "cpu":
+    if provider in ("cpu", "arm64"):
         return OutOfMemory(plain)
     return GpuError("The GPU has too little memory for this model", is_too_small=True)
 

@@ -27,7 +27,7 @@ def measure_latency(model: Loaded, feeds: Sequence[Callable[[], Feed]], backend:
     Feeds are not mixed: on CUDA a new shape costs a search for kernels, and sizes would pass for noise.
     """
     executor = replace(backend.executor, as_deployed=True, tf32=True)  # As a user who changes no option runs it.
-    bind = not backend.is_simulated and can_bind(model.model)
+    bind = backend.is_gpu and can_bind(model.model)
     warm_up = Phase(WARM_UP_RUNS, WARM_UP_SECONDS / len(feeds))
     timed = Phase(TIMED_RUNS, TIMED_SECONDS / len(feeds))
     times, rows = [], []

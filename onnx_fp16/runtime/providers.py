@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
+import platform
 import re
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ self_test (float16[1,8,4,4] x, float16[8,8,1,1] w, float16[4,4] m) => (float[1,8
     total = Add(product, x)
     y = Cast<to = 1>(total)
 }"""
+_LONG_SUM = """<ir_version: 8, opset_import: ["": 17]>
+long_sum (float16[8,4096] x, float16[4096,8] w) => (float16[8,8] y) { y = MatMul(x, w) }"""
 _SELF_TEST_SECONDS = 600
 
 
@@ -35,6 +38,14 @@ class Health:
     """A provider that runs can still have one: it may give wrong values."""
 
 
+def self_test() -> tuple[onnx.ModelProto, dict[str, np.ndarray], np.ndarray]:
+    """A small fp16 model, a feed and its result. With small whole numbers that is exact, in any order of summing."""
+    rng = np.random.default_rng(0)
+    x, w, m = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((1, 8, 4, 4), (8, 8, 1, 1), (4, 4)))
+    expected = np.einsum("oc,nchw->nohw", w[:, :, 0, 0], x) @ m + x
+    return onnx.parser.parse_model(_SELF_TEST), {"x": x, "w": w, "m": m}, expected
+
+
 def check_health(provider: str) -> Health:
     """Run a small fp16 model whose result is known."""
     installed = installation()
@@ -43,22 +54,31 @@ def check_health(provider: str) -> Health:
         return Health(False, installation_problem() or missing)
     if provider == "webgpu" and not importlib.util.find_spec("onnxruntime_ep_webgpu"):
         return Health(False, 'its plugin is missing. In a clone of onnx-fp16, run: pip install ".[webgpu]"')
+    if provider == "arm64" and not cpu_computes_in_half():
+        return Health(False, "this machine's CPU provider computes fp16 products in fp32.")
 
     executor = Executor(provider, time_limit=_SELF_TEST_SECONDS)
-    model = Portable(onnx.parser.parse_model(_SELF_TEST).SerializeToString())
-    # With small whole numbers the result is exact, in whatever order it is summed.
-    rng = np.random.default_rng(0)
-    x, w, m = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((1, 8, 4, 4), (8, 8, 1, 1), (4, 4)))
+    graph, feed, expected = self_test()
+    model = Portable(graph.SerializeToString())
     try:
         with executor.open(model) as session:
-            result = session.run({"x": x, "w": w, "m": m})["y"]
+            result = session.run(feed)["y"]
     except GpuError:
         return Health(False, "the GPU has no free memory. Stop what else is using it.")
     except RunError as error:
         return Health(False, _explain(executor, model, str(error), installed.cuda_version))
-    if not np.array_equal(result, np.einsum("oc,nchw->nohw", w[:, :, 0, 0], x) @ m + x):
+    if not np.array_equal(result, expected):
         return Health(True, f"the {provider} provider gives wrong values for a small Conv, MatMul and Add.")
     return Health(True, None)
+
+
+def cpu_computes_in_half() -> bool:
+    """Whether the CPU provider adds products up in fp16, as it does on most ARM64 chips. 4096 ones then make 2048."""
+    if platform.machine().lower() not in ("arm64", "aarch64"):
+        return False
+    model, ones = onnx.parser.parse_model(_LONG_SUM).SerializeToString(), np.ones((4096, 8), np.float16)
+    with Executor(as_deployed=True).open(Portable(model)) as session:
+        return bool((session.run({"x": ones.T.copy(), "w": ones})["y"] != len(ones)).any())
 
 
 def _explain(executor: Executor, model: Portable, error: str, cuda_version: str | None) -> str:

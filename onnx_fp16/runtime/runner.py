@@ -37,7 +37,7 @@ class Runner(Closing):
         instrument: Instrument | None = None,
     ) -> None:
         is_simulated = executor.provider == "cpu"
-        prepared = simulate(model, target) if is_simulated else edit.copy(model)
+        prepared = simulate(model, target, executor.steps_sums) if is_simulated else edit.copy(model)
         self.is_random = fix_noise(prepared, seeds or {})
         if is_simulated and executor.tf32:
             tf32.round_factors(prepared, frozenset(step.key for step in tf32.fp32_products(Flow(model))))

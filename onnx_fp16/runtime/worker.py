@@ -69,7 +69,7 @@ class Worker:
             options.add_session_config_entry("session.use_env_allocators", "1")
         if folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        if provider == "cpu":
+        if provider in ("cpu", "arm64"):
             self.sessions[number] = self.ort.InferenceSession(model, options, [CPU], enable_fallback=0)
             return None
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

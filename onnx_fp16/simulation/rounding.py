@@ -1,8 +1,8 @@
 """Turns a half-precision model into an fp32 one that rounds wherever the target would.
 
-onnxruntime's CPU provider computes fp16 nodes in fp32 and drops the casts between them, which hides every
-overflow. But it keeps a Cast 32→16→32 between fp32 nodes. So each half-precision node becomes an fp32 node
-with such a pair after it:
+On x86, onnxruntime's CPU provider computes fp16 nodes in fp32 and drops the casts between them, which hides every
+overflow. On ARM64 it rounds in its own way. But on both it keeps a Cast 32→16→32 between fp32 nodes. So each
+half-precision node becomes an fp32 node with such a pair after it:
 
     y = Mul(a, b)    becomes    y = Cast<fp32>(Cast<fp16>(Mul(a, b)))
 
@@ -23,6 +23,7 @@ from onnx_fp16.graph import edit, types, walk
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.operators import CONTROL, LOOKUPS, SIZES, ops
 from onnx_fp16.graph.schemas import Signatures
+from onnx_fp16.simulation.sums import with_sum_errors
 from onnx_fp16.storage import tensors
 from onnx_fp16.targets import Target
 from onnx_fp16.targets.kernel import Kernel, rounded
@@ -41,11 +42,18 @@ _EXACT = (
 """Their outputs need no rounding: the half type holds them if it holds their inputs."""
 
 
-def simulate(model: ModelProto, target: Target) -> ModelProto:
-    """The simulation of a canonical model. Its half-precision outputs, and such containers, come as fp32."""
+def simulate(model: ModelProto, target: Target, steps_sums: bool = True) -> ModelProto:
+    """The simulation of a canonical model. Its half-precision outputs, and such containers, come as fp32.
+
+    Without `steps_sums`, the error of a sum that the target holds in the half type is only estimated.
+    """
     flow = Flow(edit.copy(model))
-    if any(target.half.name in spelled for spelled in flow.types.values()):
-        _Simulation(flow, target).rewrite_graph(flow.model.graph, ChainMap())
+    if not any(target.half.name in spelled for spelled in flow.types.values()):
+        return flow.model
+    simulation = _Simulation(flow, target)
+    simulation.rewrite_graph(flow.model.graph, ChainMap())
+    if target.half_sums and simulation.sums:
+        return with_sum_errors(flow.model, simulation.sums, target.half_sums, target.half, steps_sums)
     return flow.model
 
 
@@ -56,6 +64,9 @@ class _Simulation:
         self.signatures = Signatures(flow.model)
         self.narrow = set(filter(self.is_half, (*flow.stored, *flow.inputs)))
         """The values that keep the half type."""
+        self.sums: dict[str, str] = {}
+        """The outputs of the nodes that add up in the half type, each with any bias that a later Add gives it."""
+        self.initializers = {tensor.name for graph in walk.graphs(flow.model.graph) for tensor in graph.initializer}
 
     def is_half(self, value: str) -> bool:
         """Whether the value has the half type in the model that is simulated."""
@@ -112,13 +123,25 @@ class _Simulation:
             self.build.add(node)
             return
         results = self.rename_half_outputs(node)
-        if key in results and op in self.target.inner_rounding:
+        if key in results and self.target.half_sums and op in self.target.half_sums.operators:
+            self.sums[results[key]] = self.bias_after(key)
+            self.build.add(node)
+        elif key in results and op in self.target.inner_rounding:
             kernel = Kernel(self.build, node, self.flow, self.flow.producer[key], self.half)
             results[key] = self.target.inner_rounding[op](kernel)
         else:
             self.build.add(node)
         for name, result in results.items():
             rounded(self.build, result, self.half, output=name)
+
+    def bias_after(self, value: str) -> str:
+        """The stored vector that is added to the value next, which onnxruntime fuses into a MatMul. Or else empty."""
+        readers = self.flow.readers.get(value, [])
+        if len(readers) != 1 or readers[0].op != "Add" or self.flow.home[readers[0].key] is not self.flow.home[value]:
+            return ""
+        stored = (name for name in readers[0].inputs if name in self.initializers)
+        matrix = self.flow.stored.get(self.flow.producer[value].inputs[-1])
+        return next((name for name in stored if matrix and self.flow.stored[name].dims == matrix.dims[1:][-1:]), "")
 
     def rename_half_outputs(self, node: NodeProto) -> dict[str, str]:
         """Free the names of the node's half-precision outputs. Returns the new name for each."""

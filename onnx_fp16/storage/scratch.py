@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,6 +23,7 @@ class Scratch:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._settled: dict[tuple[object, ...], tensors.Span] = {}
+        self._derived: dict[Hashable, bytes] = {}
 
     def tensor(self, values: np.ndarray, name: str) -> TensorProto:
         """A tensor of these values, on disk if it is big."""
@@ -43,6 +44,15 @@ class Scratch:
                 if key not in self._settled:
                     self._settled[key] = self._append(tensor)
                 tensors.refer(tensor, self._settled[key])
+
+    def derived(self, tensor: TensorProto, how: Hashable, derive: Callable[[np.ndarray], np.ndarray]) -> TensorProto:
+        """A new tensor that `derive` makes from this one. For a big one and the same `how`, that is done once a run."""
+        if not tensors.is_reference(tensor):
+            return self.tensor(derive(tensors.to_array(tensor)), tensor.name)
+        key = (how, tensor.data_type, *tensor.dims, *(entry.value for entry in tensor.external_data))
+        if key not in self._derived:
+            self._derived[key] = self.tensor(derive(tensors.to_array(tensor)), tensor.name).SerializeToString()
+        return TensorProto.FromString(self._derived[key])
 
     def widen(self, tensor: TensorProto) -> None:
         """Make a reference to half-precision values one to the same values in fp32."""

@@ -5,13 +5,13 @@ All that the rest of the package knows about either comes from a `HalfType` or a
 
 from functools import cache
 
-from onnx_fp16.targets import cuda, tensorrt, webgpu
+from onnx_fp16.targets import arm64, cuda, tensorrt, webgpu
 from onnx_fp16.targets.half import HALF_TYPES, HalfType
 from onnx_fp16.targets.target import Target
 
 __all__ = ["CUDA", "HalfType", "Target", "target_for"]
 
-_RUNTIMES = {"cuda": cuda.target, "tensorrt": tensorrt.target, "webgpu": webgpu.target}
+_RUNTIMES = {"cuda": cuda.target, "tensorrt": tensorrt.target, "webgpu": webgpu.target, "arm64": arm64.target}
 
 
 @cache

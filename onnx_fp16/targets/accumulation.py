@@ -1,73 +1,64 @@
-"""Products whose running sum is held in the half type, as on WebGPU, and as TensorRT is free to hold it.
-
-Repeating such a sum step by step would take far too long, so its error is modelled. A sum that is rounded n times
-gathers n independent errors, each in proportion to the sum so far. With terms of mixed sign, that comes to
-sqrt(n / 2) times the error of rounding the result once. The simulation therefore takes the exact result y, and
-scales up what rounding it loses:
-
-    y + sqrt(n / 2) * (round(y) - y)
-
-This has the right size and needs no random numbers. It does not show a sum of many like terms that stops growing.
-"""
+"""Which operators hold a running sum in the half type, and how long each sum is. `simulation/sums/` repeats them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import numpy as np
-from onnx import TensorProto
+from onnx import NodeProto
 
-from onnx_fp16.graph import walk
-from onnx_fp16.graph.flow import Step
+from onnx_fp16.graph import einsum, walk
 from onnx_fp16.graph.operators import ops
 from onnx_fp16.graph.shapes import Shape
-from onnx_fp16.targets.kernel import Kernel
 
-SUMMING = ops("MatMul Gemm Conv ConvTranspose")
+PRODUCTS = ops("MatMul Gemm Conv ConvTranspose Einsum ms.FusedMatMul")
+POOLS = ops("AveragePool GlobalAveragePool")
+REDUCTIONS = ops("ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare")
+ATTENTION = ops("Attention ms.Attention ms.MultiHeadAttention ms.GroupQueryAttention")
+EVERY_KIND = PRODUCTS | POOLS | REDUCTIONS | ATTENTION | ops("ms.MatMulNBits")
+
+LONGEST_OF_LIKE_TERMS = 256
+"""So many like terms, added one by one in fp16, are within 1 %. 512 are not, and 4096 ones make 2048."""
 
 
-def inner_rounding(terms_per_rounding: int) -> dict[str, Callable[[Kernel], str]]:
-    return dict.fromkeys(SUMMING, partial(_product, terms_per_rounding))
+@dataclass(frozen=True)
+class HalfSums:
+    """How a runtime adds up in the half type."""
+
+    operators: frozenset[str]
+    terms_per_rounding: int = 1
+    """How many terms it adds in fp32 before it rounds the running sum."""
+    starts_from_bias: bool = False
+    """Whether the bias is the first term, and so raises the running sum all the way."""
+    longest: int | None = None
+    """A sum of more terms is split or made in fp32 whatever the samples show. So is one of an unknown number."""
 
 
-def terms(step: Step, shapes: Mapping[str, Shape]) -> int | None:
-    """How many terms each element of a product adds up. None if that depends on the input."""
-    first, second = (shapes.get(name) for name in step.inputs[:2])
-    if step.op in ("Conv", "ConvTranspose"):
-        sizes = [size for size in second or () if isinstance(size, int)]
-        if not second or len(sizes) < len(second):
-            return None
-        if step.op == "Conv":
-            return math.prod(sizes[1:])
-        overlap = math.prod(sizes[2:]) / math.prod(walk.attribute(step.node, "strides", []))
-        return math.ceil(sizes[0] / walk.attribute(step.node, "group", 1) * max(overlap, 1))
-    first_axis, second_axis = _summed_axes(step)
-    found = [first[first_axis] if first else None, second[max(second_axis, -len(second))] if second else None]
+def terms(node: NodeProto, shapes: Mapping[str, Shape]) -> int | None:
+    """How many terms each element of a product or a pool adds up. None if that depends on the input."""
+    first, second = (shapes.get(walk.input_at(node, at)) for at in (0, 1))
+    match node.op_type:
+        case "Conv":
+            return _product(second[1:]) if second else None
+        case "ConvTranspose":
+            if not second or not (channels := _product(second[:1])) or not (taps := _product(second[2:])):
+                return None
+            overlap = taps / math.prod(walk.attribute(node, "strides", []))
+            return math.ceil(channels / walk.attribute(node, "group", 1) * max(overlap, 1))
+        case "AveragePool":
+            return math.prod(walk.attribute(node, "kernel_shape"))
+        case "GlobalAveragePool":
+            return _product(first[2:]) if first else None
+        case "Einsum":
+            return einsum.terms(node, shapes)
+        case "MatMulNBits":
+            return walk.attribute(node, "K")
+    first_axis, second_axis = -1 - walk.attribute(node, "transA", 0), -2 + walk.attribute(node, "transB", 0)
+    found = [axes[max(axis, -len(axes))] for axes, axis in ((first, first_axis), (second, second_axis)) if axes]
     return next((size for size in found if isinstance(size, int)), None)
 
 
-def _summed_axes(step: Step) -> tuple[int, int]:
-    return -1 - walk.attribute(step.node, "transA", 0), -2 + walk.attribute(step.node, "transB", 0)
-
-
-def _product(terms_per_rounding: int, kernel: Kernel) -> str:
-    build, step = kernel.build, kernel.step
-    exact = kernel.plain()
-    stored = {name: tuple(kernel.flow.stored[name].dims) for name in step.inputs[:2] if name in kernel.flow.stored}
-    if (known := terms(step, stored)) is not None:
-        count = build.constant(known)
-    else:
-        count = build("Cast", _terms_at_run_time(kernel), to=TensorProto.FLOAT)
-    roundings = build("Div", count, build.constant(2 * terms_per_rounding))
-    gain = build("Sqrt", build("Max", roundings, build.constant(1)))
-    return build("Add", exact, build("Mul", build("Sub", kernel.round(exact), exact), gain))
-
-
-def _terms_at_run_time(kernel: Kernel) -> str:
-    build, (first, second) = kernel.build, kernel.node.input[:2]
-    if kernel.step.op in ("Conv", "ConvTranspose"):
-        channels = build("Gather", build("Shape", second), build.constant(int(kernel.step.op != "Conv"), np.int64))
-        return build("Div", build("Size", second), channels)
-    return build("Gather", build("Shape", first), build.constant(_summed_axes(kernel.step)[0], np.int64))
+def _product(sizes: Shape) -> int | None:
+    known = [size for size in sizes if isinstance(size, int)]
+    return math.prod(known) if len(known) == len(sizes) else None

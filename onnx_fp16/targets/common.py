@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from onnx_fp16.graph.fusion import Fusion, gelu, norms
-from onnx_fp16.graph.operators import ops
+from onnx_fp16.graph.operators import MATRIX, ops
+from onnx_fp16.targets import accumulation
 from onnx_fp16.targets.half import HalfType
 
 STANDARD_FUSIONS = (
@@ -16,6 +17,11 @@ STANDARD_FUSIONS = (
     Fusion("Gelu", 1, gelu.ROOTS, gelu.gelu, revision=20),
 )
 """Those whose result is an operator of ONNX's own."""
+
+_SWEPT = ops(
+    """ms.BiasGelu ms.FastGelu ms.GatherBlockQuantized ms.Gelu ms.MatMulNBits ms.QuickGelu ms.RotaryEmbedding
+    ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization"""
+)
 
 
 def unstable_operators(half: HalfType, runtime: str) -> dict[str, str]:
@@ -38,6 +44,20 @@ def unstable_operators(half: HalfType, runtime: str) -> dict[str, str]:
         **dict.fromkeys(squares, f"squares overflow {label} from {half.largest**0.5:.0f} on"),
         "ReduceMean": f"{runtime} stores the sum in {label} before dividing, so 768 values of 100 overflow",
         "ReduceProd": f"a long product leaves {label}'s range of 6e-8 to {half.largest:g}",
+    }
+
+
+def unswept(table: Path, half: HalfType, runtime: str) -> dict[str, str]:
+    """For a runtime that adds up in the half type: the operators that are never trusted with it.
+
+    Those are the matrix operators whose sums cannot be split, and those of onnxruntime's own that tests/runtimes has
+    not compared with their simulation.
+    """
+    own = {op for op in _read(table) if op.startswith("com.microsoft.")} - _SWEPT
+    unsplittable = MATRIX - accumulation.PRODUCTS - _SWEPT
+    return {
+        **dict.fromkeys(own, f"how {runtime} rounds inside it is not known"),
+        **dict.fromkeys(unsplittable, f"{runtime} adds its products up in {half.label}; {half.stall_text}"),
     }
 
 

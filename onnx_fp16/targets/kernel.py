@@ -35,6 +35,11 @@ class Kernel:
     def round(self, value: str) -> str:
         return rounded(self.build, value, self.half)
 
+    def compute(self, op: str, *inputs: str | float) -> str:
+        """Add one operation in the half type. Numbers are rounded to that type too."""
+        names = (each if isinstance(each, str) else self.build.constant(self.half.round(each)) for each in inputs)
+        return self.round(self.build(op, *names))
+
 
 def rounded(build: Builder, value: str, half: HalfType, output: str | None = None) -> str:
     """Add nodes that round an fp32 value to the half type, and widen it again."""

@@ -10,8 +10,13 @@ from onnx import ModelProto, NodeProto
 from onnx_fp16.graph.edit import Builder
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.fusion import Fusion
+from onnx_fp16.graph.shapes import Shape
+from onnx_fp16.targets.accumulation import HalfSums
 from onnx_fp16.targets.half import HalfType
 from onnx_fp16.targets.kernel import Kernel
+
+Fault = Callable[[Step, Mapping[str, Shape]], str | None]
+"""From a step and the shapes of all values, how its kernel fails in the half type. None if it does not."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,10 +48,10 @@ class Target:
     fusions: Sequence[Fusion]
     """In the order in which they are applied. The later one comes, the sooner it is dropped if verification fails."""
 
-    terms_per_rounding: int | None = None
-    """How many terms a product adds before it rounds its running sum to the half type. None if that sum is fp32."""
-    longest_sum: int | None = None
-    """A product of more terms than this, or of an unknown number, always computes in fp32."""
+    broken: Mapping[str, Fault] = field(default_factory=dict)
+    """Operators whose kernel in the half type may not run, or be wrong in a way that is not simulated."""
+    half_sums: HalfSums | None = None
+    """None if every running sum is fp32."""
 
     inner_rounding: Mapping[str, Callable[[Kernel], str]]
     """Operators whose kernel holds an intermediate in the half type, spelled out far enough to round it.

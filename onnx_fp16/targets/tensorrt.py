@@ -44,11 +44,11 @@ _OPERATORS = _IN_BOTH_HALF_TYPES | _IN_FLOAT16_ONLY | _IN_NEITHER
 _DATA_ALONE = {"Resize": ["T", "T1"], "LayerNormalization": ["T"]}
 """In all other operators, every float input must have the same type."""
 
-_TENSOR_CORE_DEPTH = 16  # One instruction adds this many terms, and then rounds the sum.
+_TENSOR_CORE_DEPTH = 8  # On Ampere and Ada, one instruction adds this many terms and rounds. Later GPUs add 16.
+_HALF_SUMS = accumulation.HalfSums(accumulation.PRODUCTS | accumulation.POOLS | {"Attention"}, _TENSOR_CORE_DEPTH)
 
 
 def target(half: HalfType) -> Target:
-    may_sum_in_half = half is FLOAT16
     return Target(
         name="tensorrt",
         label="TensorRT",
@@ -60,11 +60,8 @@ def target(half: HalfType) -> Target:
         half_kernel=partial(_half_kernel, half),
         unstable=common.unstable_operators(half, "TensorRT"),
         fusions=common.STANDARD_FUSIONS,
-        terms_per_rounding=_TENSOR_CORE_DEPTH if may_sum_in_half else None,
-        inner_rounding={
-            **standard.REDUCTIONS,
-            **(accumulation.inner_rounding(_TENSOR_CORE_DEPTH) if may_sum_in_half else {}),
-        },
+        half_sums=_HALF_SUMS if half is FLOAT16 else None,
+        inner_rounding=standard.REDUCTIONS,
     )
 
 

@@ -88,7 +88,11 @@ class Bisection:
             return
         chosen: list[Partition] = []
         for part in self.locate(runs=goal.runs - _LAST_TRIES, affordable=goal.cost):
-            if part.score > NEGLIGIBLE and total_cost([*chosen, part]) <= goal.cost:
+            if (
+                part.score > NEGLIGIBLE
+                and total_cost([*chosen, part]) <= goal.cost
+                and trials.leaves_enough_work([*chosen, part])
+            ):
                 chosen.append(part)
         for count in sorted({math.ceil(len(chosen) * (at + 1) / _LAST_TRIES) for at in range(_LAST_TRIES)} - {0}):
             findings = trials.keeping(chosen[:count])
@@ -201,11 +205,13 @@ class Bisection:
 
         if self.trials.amplifies:  # Other rows will need all of the margin.
             return count, limits
-        # A margin is not worth the larger part of the model. Give up the prediction first, and then the aim in steps.
+        # A margin is not worth the larger part of the model, nor the share that the user demands.
+        # Give up the prediction first, and then the aim in steps.
         for lesser_aim in (aim, max(aim, BARELY), 1.0):
-            if total_cost(parts[:count]) > _COSTLIEST_MARGIN:
+            takes_too_much = not self.trials.leaves_enough_work(parts[:count])
+            if takes_too_much or total_cost(parts[:count]) > _COSTLIEST_MARGIN:
                 fewer = fewest_that_reach(lesser_aim)
-                if total_cost(parts[fewer:count]) > _COSTLIEST_MARGIN:
+                if takes_too_much or total_cost(parts[fewer:count]) > _COSTLIEST_MARGIN:
                     count, limits = fewer, _Limits(lesser_aim, math.inf)
         return count, limits
 

@@ -1,87 +1,82 @@
-"""Where the target adds products up in the half type, finds which sums must be made in fp32.
+"""Mends the error of sums that the target holds in the half type. No weight changes how it is stored.
 
-The products that this search moves to fp32 still store their weights in the half type. Every product has some of the
-error, and the longest have most. So where fp32 arithmetic costs little, as in a browser, the search only finds how long
-a sum may be. If even the shortest are too long, everything is computed in fp32. Where fp32 would leave the tensor cores
-idle, repair's own search picks among the products.
+Without tensor cores, as in a browser, the sums are first split into shorter ones. What is still too inexact is then
+computed in fp32, which a pass may cost and a mere margin may not.
 """
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 from onnx_fp16.precision.plan import Findings, Keep
-from onnx_fp16.precision.rules.sums import sums_longer_than
+from onnx_fp16.precision.planner import Planner
+from onnx_fp16.precision.rules.sums import sum_in_fp32
 from onnx_fp16.report.data import AIM
-from onnx_fp16.tuning.bisection import Bisection
+from onnx_fp16.tuning.bisection import NO_WORSE, Bisection
 from onnx_fp16.tuning.partitions import Partition
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.trials import Goal, OutOfRuns, Trials
 
-_WORTHWHILE = 1.5  # Unless fp32 in all sums divides the error by this, the sums are not its cause.
+_HALVINGS = 3  # Of the target's longest sum. Then the other roundings are the larger error.
+_WORTHWHILE = 1.5  # Unless fp32 arithmetic divides the error by this, that is not its cause.
 
 
-def widen_long_sums(runner: PlanRunner, start: Measured) -> Findings:
+def split_long_sums(runner: PlanRunner, start: Measured) -> Findings:
+    sums, best, lowest = runner.planner.facts.target.half_sums, start.findings, start.comparison.score
+    if not (sums and sums.longest and start.comparison.lacks_margin):
+        return best
+    trials = Trials(runner, start, Goal(AIM, 0.0, min(_HALVINGS, runner.planner.config.repair_runs)))
+    with suppress(OutOfRuns):
+        for longest in (sums.longest >> halvings + 1 for halvings in range(_HALVINGS)):
+            findings = replace(start.findings, longest_sum=longest)
+            if (score := trials.score(findings)) * NO_WORSE < lowest:
+                best, lowest = findings, score
+            if lowest <= AIM:
+                break
+    return best
+
+
+def widen_arithmetic(runner: PlanRunner, start: Measured) -> Findings:
+    """Finds which products must compute in fp32. Where a file's size is what counts, other nodes may too."""
     target, score = runner.planner.facts.target, start.comparison.score
-    if target.terms_per_rounding is None or not start.comparison.lacks_margin:
+    if target.half_sums is None or not start.comparison.is_unsafe:
         return start.findings
-    if not target.has_tensor_cores and not runner.judge.backend.is_simulated:
-        return _only_weights_in_half(runner, start.findings)  # Its runs are too slow for a search.
-    trials = _SumTrials(runner, start, Goal(AIM, math.inf, runner.planner.config.repair_runs // 2))
+    goal = Goal(AIM, math.inf, runner.planner.config.repair_runs // 2)
+    trials = _WithRoundedWeights(runner, start, goal, only_sums=target.has_tensor_cores)
     search = Bisection(trials)
     with suppress(OutOfRuns):
-        # Joining regions would also mend faults that lie between the sums.
-        search.floor = trials.score(_with_limit(trials, 0), join=False)
-        if search.floor * _WORTHWHILE > score:
-            return start.findings
-        if not target.has_tensor_cores and search.floor > AIM:
-            search.best = _only_weights_in_half(runner, start.findings)
-        elif not target.has_tensor_cores:
-            _limit_the_length(search)
-        elif search.floor <= 1 < score:  # Otherwise repair weighs the sums against all else.
-            search.best = _with_limit(trials, 0)
+        all_in_fp32 = trials.keeping([search.whole])
+        search.floor = trials.score(all_in_fp32, join=False)  # Joining regions would mend what lies between the sums.
+        # Otherwise some weights are to blame, and repair weighs them against all else.
+        if search.floor * _WORTHWHILE <= score and search.floor <= 1:
+            search.best = all_in_fp32
             search.keep_the_worst()
     return search.best
 
 
-def _only_weights_in_half(runner: PlanRunner, findings: Findings) -> Findings:
-    """Where the size of the file is what counts, fp32 arithmetic is cheaper than any weight in fp32."""
-    target = runner.planner.facts.target
-    keep = Keep("long sum", f"on {target.label}, {target.half.label} arithmetic is too inexact for this model")
-    return findings.keeping({step.key: keep for step in runner.planner.steps if step.key not in findings.kept})
+def only_weights_in_half(planner: Planner, findings: Findings) -> Findings:
+    target = planner.facts.target
+    keep = Keep(
+        "inexact arithmetic", f"on {target.label}, {target.half.label} arithmetic is too inexact for this model"
+    )
+    return findings.keeping({step.key: keep for step in planner.steps if step.key not in findings.kept})
 
 
-def _limit_the_length(search: Bisection) -> None:
-    trials = search.trials
-    lengths = {terms for terms in trials.planner.facts.terms.values() if terms}
-    search.best = _with_limit(trials, 0)
+class _WithRoundedWeights(Trials):
+    """Nodes change their precision, and no weight does."""
 
-    def is_enough(limit: int) -> bool:
-        if trials.score(_with_limit(trials, limit), give_up_above=AIM) > AIM:
-            return False
-        search.best = _with_limit(trials, limit)
-        return True
-
-    bisect.bisect_left(sorted(lengths, reverse=True), True, key=is_enough)  # Each moves more to fp32 than the last.
-
-
-def _with_limit(trials: Trials, limit: int) -> Findings:
-    longer = sums_longer_than(trials.planner.facts, limit, or_unknown=True)
-    return trials.findings.keeping({step.key: keep for step, keep in longer})
-
-
-class _SumTrials(Trials):
-    """Only products change their precision, and no weight does."""
-
-    def __init__(self, runner: PlanRunner, start: Measured, goal: Goal) -> None:
+    def __init__(self, runner: PlanRunner, start: Measured, goal: Goal, only_sums: bool) -> None:
         super().__init__(runner, start, goal)
-        self._keeps = {step.key: keep for step, keep in sums_longer_than(self.planner.facts, 0, or_unknown=True)}
-        products = (group for group in self.groups if not self._keeps.keys().isdisjoint(group.keys))
-        self.groups = tuple(replace(group, weights=0.0, cost=group.cost - group.weights) for group in products)
+        facts = self.planner.facts
+        self._keeps = {step.key: sum_in_fp32(facts, step) for step in facts.terms}
+        if not only_sums:
+            self._keeps = {**only_weights_in_half(self.planner, Findings()).kept, **self._keeps}
+        self._keeps = {key: keep for key, keep in self._keeps.items() if key not in self.findings.kept}
+        groups = (group for group in self.groups if not self._keeps.keys().isdisjoint(group.keys))
+        self.groups = tuple(replace(group, weights=0.0, cost=group.cost - group.weights) for group in groups)
 
     def keeping(self, exact: Iterable[Partition], with_rounded_weights: Iterable[Partition] = ()) -> Findings:
         keys = (key for part in exact for key in part.keys)

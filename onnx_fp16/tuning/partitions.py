@@ -27,6 +27,8 @@ class NodeGroup:
     """Of keeping them in fp32, where all weights cost 1 and all matrix work costs 1."""
     has_layer: bool
     """Whether one of them applies learned weights."""
+    half_work: float
+    """The share of the matrix work that they do in the half type."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +107,7 @@ def find_groups(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tupl
         weight_share = sum(map(rounded_weights, group)) / all_weights
         work_share = sum(work.get(step.key, 0) for step in group) / all_work
         cost = weight_share + work_share + _ALL_STEPS * len(group) / len(steps)
-        groups.append(
-            NodeGroup(tuple(step.key for step in group), weight_share, cost, any(map(planner.facts.is_layer, group)))
-        )
+        half_work = sum(work.get(step.key, 0) for step in group if step.key not in plan.kept) / all_work
+        keys, has_layer = tuple(step.key for step in group), any(map(planner.facts.is_layer, group))
+        groups.append(NodeGroup(keys, weight_share, cost, has_layer, half_work))
     return tuple(groups)

@@ -1,6 +1,7 @@
 """Moves nodes to fp32 until a model is within its tolerance, and further as long as that is cheap.
 
-Two known causes are tried first. All else is one search, `bisection.py`, towards a goal that follows from the error.
+The known causes, a state and a long sum, are tried first.
+All else is one search, `bisection.py`, towards a goal that follows from the error.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.report.data import AIM
 from onnx_fp16.tuning.bisection import BARELY, NEARLY_FREE, Bisection
-from onnx_fp16.tuning.long_sums import widen_long_sums
+from onnx_fp16.tuning.long_sums import split_long_sums, widen_arithmetic
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.state_updates import keep_state_updates
 from onnx_fp16.tuning.trials import HARDEST, Goal, OutOfRuns, Trials
@@ -32,7 +33,8 @@ def repair(runner: PlanRunner, start: Measured, wants_margin: bool) -> Measured:
     best = start
     for mend in (
         keep_state_updates,
-        widen_long_sums,
+        split_long_sums,
+        widen_arithmetic,
         _for_the_samples,
         *[_for_other_samples] * _ROUNDS,
         _for_the_probes,

@@ -24,6 +24,7 @@ from onnx_fp16.verification.sample import Sample
 HARDEST = 6
 """A search runs only so many samples, those with the highest error at its start."""
 _HARDEST_IF_AMPLIFIED = 16  # Each is amplified at other nodes. It is also the most rows of one sample.
+_SHARE_MARGIN = 0.01  # The check measures the work on another sample than the search does.
 _OWN_PROXY = 0.04  # A part of at least this cost is measured on both samples.
 
 
@@ -50,6 +51,7 @@ class Trials:
         self.findings, first = start
         self._first_plan = self.planner.plan(self.findings)
         self.groups = find_groups(self.planner, self._first_plan, runner.workload.work)
+        self._half_work = sum(group.half_work for group in self.groups)
         self.start_score = first.score
         self._best, self._start = _Standing(first.score, 0.0), time.monotonic()
         self._measured: dict[tuple[tuple[NodeGroup, ...], bool], Partition] = {}
@@ -73,6 +75,12 @@ class Trials:
     def measured(self) -> Iterable[Partition]:
         """Those that were measured alone so far."""
         return self._measured.values()
+
+    def leaves_enough_work(self, parts: Iterable[Partition]) -> bool:
+        """Whether `min_fp16_share` is still met with these parts in fp32."""
+        least = self.planner.config.min_fp16_share
+        lost = sum(group.half_work for part in parts for group in part.groups)
+        return not least or not lost or self._half_work - lost >= least + _SHARE_MARGIN
 
     def measure_alone(self, groups: Sequence[NodeGroup], within: Partition, weights_only: bool = False) -> Partition:
         """The error of these groups in the half type, with all others in fp32. They are a part of the part `within`.

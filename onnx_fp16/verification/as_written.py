@@ -1,7 +1,7 @@
 """Compares what the two files give as they are, with none of our own edits.
 
 All other figures come from graphs whose functions we inlined and whose values we renamed. A fault in that would be in
-the reference and in the candidate alike, and so could not show. A CPU computes most half-precision nodes in fp32, so
+the reference and in the candidate alike, and so could not show. An x86 CPU computes half-precision nodes in fp32, so
 this says nothing about rounding, and is held only loosely.
 """
 
@@ -13,6 +13,7 @@ from onnx_fp16.report import Dropped
 from onnx_fp16.runtime.feeds import Outputs
 from onnx_fp16.runtime.loading import is_large
 from onnx_fp16.runtime.portable import as_written
+from onnx_fp16.runtime.providers import cpu_computes_in_half
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.verification.compare.error import Terms, difference
 from onnx_fp16.verification.comparison import Comparison
@@ -30,6 +31,8 @@ def compare_as_written(judge: Judge, given: Outputs | None, comparison: Comparis
         return Dropped(_NAME, "the converted file was not run whole on the first sample")
     if judge.seeds:
         return Dropped(_NAME, "the model draws random numbers")
+    if judge.backend.is_simulated and cpu_computes_in_half():
+        return Dropped(_NAME, f"this CPU adds up in fp16, which says nothing about {judge.target.label}")
     if comparison.row_scores[sample].max() > 1:
         return None  # That miss has been counted.
     try:

@@ -63,7 +63,9 @@ class Judge:
 
     def compare_on_everything(self, candidate: ModelProto) -> Comparison:
         """On the samples, the rollouts and the probes."""
-        found = self.compare(candidate, self.evidence.everything, shows_progress=True)
+        return self.without_unsteady_probes(self.compare(candidate, self.evidence.everything, shows_progress=True))
+
+    def without_unsteady_probes(self, found: Comparison) -> Comparison:
         missed = (probe for probe in self.evidence.probes if probe in found.missed)
         return found.without_unsteady(frozenset(probe for probe in missed if not self._is_steady(probe)))
 

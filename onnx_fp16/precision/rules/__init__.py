@@ -10,6 +10,7 @@ from onnx_fp16.precision.rules import counting, digits, kernels, levels, roots, 
 
 RULES = (
     kernels.without_half_kernel,
+    kernels.with_broken_kernel,
     kernels.quantisers,
     kernels.integer_products,
     weights.vanishing_weights,

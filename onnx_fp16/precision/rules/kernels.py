@@ -19,6 +19,12 @@ def without_half_kernel(facts: Facts) -> Iterator[tuple[Step, Keep]]:
             yield step, Keep(f"no {label} kernel on {target.label}", reason)
 
 
+def with_broken_kernel(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    for step in facts.flow.steps:
+        if fault := facts.kernel_fault(step):
+            yield step, Keep(f"faulty {facts.half.label} kernel", f"in {facts.half.label}, {fault}")
+
+
 def integer_products(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     """Dynamic quantisation: a sum of int8 products becomes a float, and is multiplied by two tiny scales."""
     flow, half = facts.flow, facts.half

@@ -6,10 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from onnx_fp16.graph import walk
+from onnx_fp16.graph import einsum, walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import MOVES, SUMS, ops
 from onnx_fp16.precision.facts import Facts
+from onnx_fp16.precision.partial_sums import possible_parts
 from onnx_fp16.precision.plan import Keep
 
 _GUARDS = ops("Add Max Clip Sum")
@@ -30,17 +31,19 @@ def accumulating_scatters(facts: Facts) -> Iterator[tuple[Step, Keep]]:
 
 
 def long_sums(facts: Facts) -> Iterator[tuple[Step, Keep]]:
-    """Where the target adds a product up in the half type. The weights are still stored in that type."""
-    longest = facts.target.longest_sum
-    return iter(()) if longest is None else sums_longer_than(facts, longest, or_unknown=True)
-
-
-def sums_longer_than(facts: Facts, longest: int, or_unknown: bool) -> Iterator[tuple[Step, Keep]]:
+    """Where the target adds up in the half type, those that even in parts are too long, or cannot be simulated."""
+    longest = facts.target.half_sums and facts.target.half_sums.longest
     for step, terms in facts.terms.items():
-        if or_unknown if terms is None else terms > longest:
-            count = "as many terms as the input has" if terms is None else f"{terms} terms"
-            reason = f"adds up {count}, which {facts.target.label} may do in {facts.half.label}"
-            yield step, Keep("long sum", reason)
+        is_too_long = longest and (terms is None or terms > longest * possible_parts(facts, step)[-1])
+        if is_too_long or (step.op == "Einsum" and terms != 1 and not einsum.as_matmul(step.node)):
+            yield step, sum_in_fp32(facts, step)
+
+
+def sum_in_fp32(facts: Facts, step: Step) -> Keep:
+    """The weights are still stored in the half type."""
+    terms = facts.terms[step]
+    count = "as many terms as the input has" if terms is None else f"{terms} terms"
+    return Keep("long sum", f"adds up {count}, which {facts.target.label} may do in {facts.half.label}")
 
 
 def running_totals(facts: Facts) -> Iterator[tuple[Step, Keep]]:

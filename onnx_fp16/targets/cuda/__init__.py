@@ -28,7 +28,7 @@ _FUSIONS = (
 
 
 def target(half: HalfType) -> Target:
-    table = Path(__file__).with_name(f"kernels-{half.name}.json")  # Made by tools/cuda_kernel_table.py.
+    table = Path(__file__).with_name(f"kernels-{half.name}.json")  # Made by tools/kernel_table.py.
     return Target(
         name="cuda",
         label="CUDA",

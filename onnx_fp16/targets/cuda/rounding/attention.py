@@ -101,7 +101,7 @@ def open_up(build: Builder, node: NodeProto, store: Store) -> _Inside:
         past = [name for name in node.input[6:8] if name]
     split = build("Reshape", query, build.constant([0, 0, heads, -1], np.int64))
     size = _axis(build, split, 3)
-    keys = _by_head(build, key, heads, size)
+    keys = by_head(build, key, heads, size)
     keys = build("Concat", past[0], keys, axis=2) if past else keys
     product = build("MatMul", build("Transpose", split, perm=[0, 2, 1, 3]), build("Transpose", keys, perm=[0, 1, 3, 2]))
     if scale := walk.attribute(node, "scale"):
@@ -156,7 +156,7 @@ def _thirds(build: Builder, packed: str, width: str) -> list[str]:
     return [build("Slice", packed, bounds[at], bounds[at + 1], last) for at in range(3)]
 
 
-def _by_head(build: Builder, key: str, heads: int, size: str) -> str:
+def by_head(build: Builder, key: str, heads: int, size: str) -> str:
     """[batch, heads, length, size], from that or from [batch, length, heads × size]."""
     same, rest, count = (build.constant([number], np.int64) for number in (0, -1, heads))
     length, side_by_side = _axis(build, key, -2), build("Div", _axis(build, key, -1), size)

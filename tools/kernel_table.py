@@ -1,10 +1,12 @@
-"""Regenerate a table of CUDA kernels from the installed onnxruntime-gpu.
+"""Regenerate a table of a provider's half-precision kernels from the installed onnxruntime.
 
-    python tools/cuda_kernel_table.py float16 > onnx_fp16/targets/cuda/kernels-float16.json
-    python tools/cuda_kernel_table.py bfloat16 > onnx_fp16/targets/cuda/kernels-bfloat16.json
+    python tools/kernel_table.py CUDA float16 > onnx_fp16/targets/cuda/kernels-float16.json
+    python tools/kernel_table.py CUDA bfloat16 > onnx_fp16/targets/cuda/kernels-bfloat16.json
+    python tools/kernel_table.py CPU float16 > onnx_fp16/targets/arm64/kernels.json
 
-Listing the kernels crashes the process unless the libraries of both CUDA and TensorRT load, which is
-why the product ships a table. The stand-ins in tests/stand_ins will do.
+Listing CUDA's kernels crashes the process unless the libraries of both CUDA and TensorRT load, which is
+why the product ships a table. The stand-ins in tests/stand_ins will do. The last line is for an ARM64 machine, or for
+the emulated one of tests/runtimes.
 """
 
 import json
@@ -17,11 +19,11 @@ from onnxruntime.capi import _pybind_state
 OPEN_ENDED = 2**31 - 1
 
 
-def half_variables(half: str) -> dict[str, dict[int, list[str]]]:
+def half_variables(provider: str, half: str) -> dict[str, dict[int, list[str]]]:
     """For each operator, from each opset that changes it, the type variables a kernel takes in the half type."""
     kernels = defaultdict(list)
     for kernel in _pybind_state.get_all_opkernel_def():
-        if kernel.provider == "CUDAExecutionProvider" and kernel.domain in ("", "com.microsoft"):
+        if kernel.provider == f"{provider}ExecutionProvider" and kernel.domain in ("", "com.microsoft"):
             kernels[kernel.domain, kernel.op_name].append(kernel)
     table: dict[str, dict[int, list[str]]] = defaultdict(dict)
     for schema in sorted(_pybind_state.get_all_operator_schema(), key=lambda schema: schema.since_version):
@@ -45,7 +47,7 @@ def serves(first: int, last: int, version: int) -> bool:
 def main() -> None:
     rows = [
         f"  {json.dumps(op)}: {json.dumps(versions)}"
-        for op, versions in sorted(half_variables(sys.argv[1]).items())
+        for op, versions in sorted(half_variables(*sys.argv[1:]).items())
         if versions
     ]
     print(f'{{"onnxruntime": "{onnxruntime.__version__}", "operators": {{\n' + ",\n".join(rows) + "\n}}")
