@@ -18,7 +18,7 @@ from onnx_fp16.report.text import rounded_up, share_text
 from onnx_fp16.tuning.bisection import BARELY, NO_WORSE
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
-from onnx_fp16.tuning.repair import repair
+from onnx_fp16.tuning.repair import repair, with_shorter_sums
 from onnx_fp16.verification.comparison import Comparison
 from onnx_fp16.verification.holdout import count_rows
 from onnx_fp16.verification.judge import Judge
@@ -169,29 +169,34 @@ class Search:
         return best
 
     def _repaired(self, judge: Judge, wants_margin: bool, candidate: Candidate) -> Candidate:
-        workspace, planner = self._workspace, candidate.graph.planner
-        if not (workspace.config.repair and workspace.config.fp16):
+        config = self._workspace.config
+        if not (config.repair and config.fp16):
             return candidate
         assert candidate.comparison
-        start = Measured(candidate.findings, candidate.comparison)
-        if not start.comparison.lacks_margin and not start.comparison.missed:
+        if not candidate.comparison.lacks_margin and not candidate.comparison.missed:
             return candidate
-        is_doubtful = start.comparison.is_unsafe or start.comparison.score > BARELY
+        candidate = self._mended(judge, candidate, with_shorter_sums)
+        assert candidate.comparison
+        is_doubtful = candidate.comparison.is_unsafe or candidate.comparison.score > BARELY
         if is_doubtful and (more := self._with_made_rows(judge)) is not judge:
             judge, candidate = more, self._measured(more, candidate)
-            assert candidate.comparison
-            start = Measured(candidate.findings, candidate.comparison)
         if candidate.findings is candidate.graph.findings:
             self._unrepaired = candidate
+        return self._mended(judge, candidate, partial(repair, wants_margin=wants_margin))
+
+    def _mended(
+        self, judge: Judge, candidate: Candidate, mend: Callable[[PlanRunner, Measured], Measured]
+    ) -> Candidate:
+        assert candidate.comparison
+        workspace, planner = self._workspace, candidate.graph.planner
+        start = Measured(candidate.findings, candidate.comparison)
         for_trials = partial(apply, workspace, only_marks_splits=judge.backend.is_simulated)
         with workspace.stage("repair"), closing(PlanRunner(planner, judge, for_trials, self._deadline)) as runner:
-            best = repair(runner, start, wants_margin)
+            best = mend(runner, start)
         self.runs += runner.trials
-        return (
-            candidate
-            if best is start
-            else Candidate(candidate.graph, best.findings, planner.plan(best.findings), best.comparison)
-        )
+        if best is start:
+            return candidate
+        return Candidate(candidate.graph, best.findings, planner.plan(best.findings), best.comparison)
 
     def _with_made_rows(self, judge: Judge) -> Judge:
         missing = _ENOUGH_ROWS - count_rows(judge.evidence.samples)

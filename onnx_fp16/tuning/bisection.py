@@ -41,6 +41,7 @@ _LAST_TRIES = 4  # Within a cost, a quarter of the partitions is tried, then a h
 
 # Costs, where all weights are 1 and all matrix work is 1.
 _COSTLIEST_MARGIN = 0.75
+FOR_A_BARE_PASS = 0.2
 NEARLY_FREE = 0.01
 
 

@@ -15,7 +15,7 @@ from onnx_fp16.precision.plan import Findings, Keep
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.precision.rules.sums import sum_in_fp32
 from onnx_fp16.report.data import AIM
-from onnx_fp16.tuning.bisection import NO_WORSE, Bisection
+from onnx_fp16.tuning.bisection import FOR_A_BARE_PASS, NO_WORSE, Bisection
 from onnx_fp16.tuning.partitions import Partition
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.trials import Goal, OutOfRuns, Trials
@@ -24,19 +24,29 @@ _HALVINGS = 3  # Of the target's longest sum. Then the other roundings are the l
 _WORTHWHILE = 1.5  # Unless fp32 arithmetic divides the error by this, that is not its cause.
 
 
-def split_long_sums(runner: PlanRunner, start: Measured) -> Findings:
+def shorten_sums(runner: PlanRunner, start: Measured) -> Findings:
+    """Halves all sums again and again. It treats all products alike, so it cannot fit the samples too closely."""
     sums, best, lowest = runner.planner.facts.target.half_sums, start.findings, start.comparison.score
     if not (sums and sums.longest and start.comparison.lacks_margin):
         return best
-    trials = Trials(runner, start, Goal(AIM, 0.0, min(_HALVINGS, runner.planner.config.repair_runs)))
+    trials = Trials(runner, start, Goal(AIM, 0.0, runner.planner.config.repair_runs))
     with suppress(OutOfRuns):
-        for longest in (sums.longest >> halvings + 1 for halvings in range(_HALVINGS)):
-            findings = replace(start.findings, longest_sum=longest)
-            if (score := trials.score(findings)) * NO_WORSE < lowest:
-                best, lowest = findings, score
-            if lowest <= AIM:
-                break
+        for halvings in range(1, _HALVINGS + 1):
+            shorter = replace(best, longest_sum=min(sums.longest >> halvings, best.longest_sum or sums.longest))
+            for findings in (shorter, _with_attention_in_fp32(trials, shorter)):
+                if lowest > AIM and (score := trials.score(findings)) * NO_WORSE < lowest:
+                    best, lowest = findings, score
     return best
+
+
+def _with_attention_in_fp32(trials: Trials, findings: Findings) -> Findings:
+    """A product of two activations is not split. In fp32 it widens no weight, and as a rule is little of the work."""
+    facts = trials.planner.facts
+    keeps = {step.key: sum_in_fp32(facts, step) for step in facts.terms if not facts.is_layer(step)}
+    part = Partition(tuple(group for group in trials.groups if group.keys[0] in keeps), 0.0)
+    if part.cost > FOR_A_BARE_PASS or not trials.leaves_enough_work([part]):
+        return findings
+    return findings.keeping({key: keep for key, keep in keeps.items() if key not in findings.kept})
 
 
 def widen_arithmetic(runner: PlanRunner, start: Measured) -> Findings:

@@ -7,20 +7,21 @@ All else is one search, `bisection.py`, towards a goal that follows from the err
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 from onnx_fp16.precision.mixed import LEFT
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.report.data import AIM
-from onnx_fp16.tuning.bisection import BARELY, NEARLY_FREE, Bisection
-from onnx_fp16.tuning.long_sums import split_long_sums, widen_arithmetic
+from onnx_fp16.tuning.bisection import BARELY, FOR_A_BARE_PASS, NEARLY_FREE, Bisection
+from onnx_fp16.tuning.long_sums import shorten_sums, widen_arithmetic
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.state_updates import keep_state_updates
 from onnx_fp16.tuning.trials import HARDEST, Goal, OutOfRuns, Trials
 
 # Costs, where all weights are 1 and all matrix work is 1.
-_FOR_A_BARE_PASS, _FOR_A_HARD_PROBE = 0.2, 0.005
+_FOR_A_HARD_PROBE = 0.005
 _ROUNDS = 2
 _QUICK = 0.02  # Nominal seconds. Only a probe this quick is worth a search for more than a pass.
 
@@ -30,23 +31,26 @@ def repair(runner: PlanRunner, start: Measured, wants_margin: bool) -> Measured:
 
     Without `wants_margin`, it stops as soon as the model is within the tolerance.
     """
+    mends = (keep_state_updates, widen_arithmetic, _for_the_samples, *[_for_other_samples] * _ROUNDS, _for_the_probes)
     best = start
-    for mend in (
-        keep_state_updates,
-        split_long_sums,
-        widen_arithmetic,
-        _for_the_samples,
-        *[_for_other_samples] * _ROUNDS,
-        _for_the_probes,
-    ):
+    for mend in mends:
         if best.comparison.score <= 1 and not wants_margin:
             break
-        findings = mend(runner, best)
-        if findings is not best.findings:
-            measured = runner.measure(findings)
-            if measured.comparison.score <= 1 or best.comparison.score > 1:
-                best = measured
+        best = _mended(runner, best, mend)
     return best
+
+
+def with_shorter_sums(runner: PlanRunner, start: Measured) -> Measured:
+    """It comes before `repair`, since it costs next to nothing."""
+    return _mended(runner, start, shorten_sums)
+
+
+def _mended(runner: PlanRunner, start: Measured, mend: Callable[[PlanRunner, Measured], Findings]) -> Measured:
+    findings = mend(runner, start)
+    if findings is start.findings:
+        return start
+    measured = runner.measure(findings)
+    return measured if measured.comparison.score <= 1 or start.comparison.score > 1 else start
 
 
 def _for_the_samples(runner: PlanRunner, start: Measured) -> Findings:
@@ -58,7 +62,7 @@ def _for_the_samples(runner: PlanRunner, start: Measured) -> Findings:
         return start.findings.keeping({step.key: LEFT for step in planner.steps})
     if start.comparison.is_unsafe:
         return _reach(runner, start, Goal(AIM, math.inf, runs))
-    return _reach(runner, start, Goal(AIM, _FOR_A_BARE_PASS if score > BARELY else NEARLY_FREE, runs // 4))
+    return _reach(runner, start, Goal(AIM, FOR_A_BARE_PASS if score > BARELY else NEARLY_FREE, runs // 4))
 
 
 def _for_other_samples(runner: PlanRunner, start: Measured) -> Findings:
