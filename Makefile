@@ -3,13 +3,13 @@ VENV ?= .venv
 # More extras for the environment, such as EXTRAS=export,webgpu. Tests that need a missing one skip.
 EXTRAS ?=
 
-# For test-gpu. The cuda extra, with NVIDIA's libraries, is installed only where there is a driver.
-GPU_EXTRAS ?= $(if $(shell command -v nvidia-smi),cuda,test)
+# For test-gpu. The extras with NVIDIA's libraries are installed only where there is a driver.
+GPU_EXTRAS ?= $(if $(shell command -v nvidia-smi),cuda$(comma)tensorrt,test)
 
 BIN := $(VENV)/bin
 comma := ,
 
-.PHONY: demo test test-all test-gpu test-interop lint install
+.PHONY: demo test test-all test-gpu test-interop test-runtimes lint install
 
 install:
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -29,6 +29,11 @@ test-all: install
 test-gpu:
 	@$(BIN)/python -c "import onnx_fp16, pytest, torch" 2>/dev/null || $(MAKE) install EXTRAS=export,$(GPU_EXTRAS)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Every operator against its simulation, in Firefox, on Dawn and on an emulated ARM64 chip.
+test-runtimes: install
+	tests/runtimes/setup
+	ONNX_FP16_ALL_CASES=1 $(BIN)/pytest --numprocesses 2 tests/runtimes
 
 test-interop: EXTRAS = export
 test-interop: install

@@ -115,7 +115,7 @@ def write_report(path: Path, tests: str, findings: Findings) -> None:
 
 
 def run_tests() -> tuple[bool, str]:
-    command = [sys.executable, "-m", "pytest", "--quiet", "-m", "gpu", "tests/cuda"]
+    command = [sys.executable, "-m", "pytest", "--quiet", "-m", "gpu", "tests/cuda", "tests/runtime/test_runners.py"]
     finished = subprocess.run(command, cwd=page.ROOT, capture_output=True, text=True, check=False)
     print(finished.stdout, flush=True)
     return finished.returncode == 0, finished.stdout.strip().rpartition("\n")[2]
