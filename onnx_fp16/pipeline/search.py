@@ -178,7 +178,8 @@ class Search:
         candidate = self._mended(judge, candidate, with_shorter_sums)
         assert candidate.comparison
         is_doubtful = candidate.comparison.is_unsafe or candidate.comparison.score > BARELY
-        if is_doubtful and (more := self._with_made_rows(judge)) is not judge:
+        is_second_look = judge.backend.for_search is not judge.backend  # The first has had its chance to make rows.
+        if is_doubtful and (candidate.comparison.is_unsafe or not is_second_look) and (more := self._with_made_rows(judge)) is not judge:
             judge, candidate = more, self._measured(more, candidate)
         if candidate.findings is candidate.graph.findings:
             self._unrepaired = candidate

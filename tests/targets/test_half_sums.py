@@ -45,7 +45,7 @@ def test_long_sums_stay_in_fp16_in_parts(convert, target):
     assert (report.fp16_flop_share, sorted(report.partial_sums.values())) == (1, [5, 8])
     assert report.widened_weight_share < 1e-3 and report.error < 5e-3
     assert report.loaded_weight_bytes == pytest.approx(report.bytes_before / 2, rel=0.02)
-    np.testing.assert_allclose(run(converted, feed)[0], run(model, feed)[0], rtol=5e-3)
+    np.testing.assert_allclose(run(converted, feed)[0], run(model, feed)[0], atol=5e-3)
 
 
 @pytest.mark.parametrize("opset", [9, 13, 21])

@@ -34,17 +34,12 @@ def cancelling_halves():
 
 
 def long_layers():
-    """Sums of like terms, in each operator that can be added up in parts."""
+    """Long sums, in each operator that can be added up in parts."""
     text = """(float[N,128,3,3] x) => (float[N,8] y) {
         c = Conv<kernel_shape=[3,3]>(x, k, b)  f = Flatten(c)  m = MatMul(f, w)  y = Gemm<transB=1, alpha=0.5>(m, v, d)
     }"""
-    stored = {"k": (16, 128, 3, 3), "b": (16,), "w": (16, 2048), "v": (8, 2048)}
-    weights = {
-        name: (1 + normal(*shape, scale=0.3)) / np.float32(np.prod(shape) / shape[0]) for name, shape in stored.items()
-    }
-    return parse(text, **weights, d=np.arange(8, dtype=np.float32) / 8), {
-        "x": 1 + normal(4, 128, 3, 3, scale=0.3) * np.float32([1, 2, 3, 4])[:, None, None, None]
-    }
+    stored = {"k": normal(16, 128, 3, 3) / 34, "b": normal(16), "w": matrix(16, 2048), "v": matrix(2048, 8).T.copy()}
+    return parse(text, **stored, d=normal(8)), {"x": normal(4, 128, 3, 3)}
 
 
 TRAPS = {each.__name__: each for each in (pooled_image, wide_picture, erf_near_zero, cancelling_halves, long_layers)}
