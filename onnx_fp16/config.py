@@ -26,7 +26,8 @@ _Class = TypeVar("_Class")
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}  # bfloat16 has three bits fewer.
 _ROLES = ("mask", "positions", "length", "ids", "image", "audio", "state", "data")
-_RUNNING_CODE = ("op_libraries", "trust_remote_code", "runner")
+_RUNNING_CODE = ("op_libraries", "trust_remote_code", "runner", "preprocess")
+NAMED_RECIPES = ("yolo", "imagenet", "unit")
 _WITHOUT_BFLOAT16 = {"webgpu": "WebGPU", "arm64": "The CPU provider on ARM64"}
 _OTHER_SPELLINGS = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
@@ -110,11 +111,15 @@ class OptimizationConfig:
     holdout: Annotated[float, Meta(ge=0, lt=1, description="a share from 0 to under 1, such as 0.5")] | None = None
     max_miss_rate: Annotated[float, Meta(gt=0, lt=1, description="a share between 0 and 1, such as 0.01")] | None = None
     runner: _Text | None = None
+    preprocess: str | Callable[[Path], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         for name, kind in _kinds().items():
             value = getattr(self, name)
-            value = _checked_table(name, value) if name in _TABLE_ENTRIES else checked(name, value, kind)
+            if name == "preprocess":
+                value = value if callable(value) else _recipe(checked(name, value, _Text | None))
+            else:
+                value = _checked_table(name, value) if name in _TABLE_ENTRIES else checked(name, value, kind)
             object.__setattr__(self, name, value)
         if self.target in _WITHOUT_BFLOAT16 and self.half_type == "bfloat16":
             raise InputError(
@@ -159,6 +164,15 @@ _TABLE_ENTRIES = {
 def tolerance_of(config: OptimizationConfig) -> float:
     """The tolerance that was given, or else that of the half type."""
     return _TOLERANCES[config.half_type] if config.tolerance is None else config.tolerance
+
+
+def names_code(preprocess: str) -> bool:
+    """Whether it has the form FILE.py:NAME."""
+    return preprocess.rpartition(":")[0].lower().endswith(".py")
+
+
+def _recipe(given: str | None) -> str | None:
+    return given.strip().lower() if given and given.strip().lower() in NAMED_RECIPES else given or None
 
 
 def is_given(config: OptimizationConfig, name: str) -> bool:
@@ -236,9 +250,13 @@ def _refuse_code(own: OptimizationConfig, overrides: Mapping[str, Any]) -> None:
         flags.append("--trust-remote-code")
     if own.runner and own.runner != asked.runner:
         flags += ["--runner", own.runner]
+    runs_a_file = isinstance(own.preprocess, str) and names_code(own.preprocess)
+    if runs_a_file and own.preprocess != asked.preprocess:
+        flags += ["--preprocess", str(own.preprocess)]
     if flags:
+        names = [name for name in _RUNNING_CODE if (runs_a_file if name == "preprocess" else getattr(own, name))]
         raise InputError(
-            f"it sets {' and '.join(name for name in _RUNNING_CODE if getattr(own, name))}, which would run code. "
+            f"it sets {' and '.join(names)}, which would run code. "
             f"If you trust that code, also give {shlex.join(flags)}, or in Python the same value to from_file."
         )
 

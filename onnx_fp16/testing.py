@@ -58,7 +58,7 @@ def _fp32_weight_lines(model: ModelSource, globs: list[str]) -> Iterator[str]:
 
 
 def assert_outputs_close(
-    reference: ModelSource,
+    reference: Any,
     candidate: ModelSource,
     samples: SampleSource | None = None,
     tolerance: float | None = None,

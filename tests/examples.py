@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from onnx_fp16 import OptimizationConfig, optimize
+from tests.evaluation import detectors
 from tests.evaluation.models import ctc_folder, text_folder
-from tests.kit import dense, matrix, normal, parse, save
+from tests.kit import dense, matrix, normal, parse, run, save
 
 TEXTS = "a cat sat\nthe dog ran home quickly\nok\n"
 
@@ -34,6 +35,9 @@ def run_python(page):
     for code in blocks(page, "python"):
         if "import torch" in code:
             pytest.importorskip("torch", reason="needs the export extra")
+        for name in TINY_MODELS:
+            if f'"{name}"' in code and name.endswith(".onnx") and not Path(name).exists():
+                TINY_MODELS[name](Path(name))
         exec(compile(code, page.name, "exec"), namespace)
     for name, function in list(namespace.items()):
         if name.startswith("test_"):
@@ -120,7 +124,27 @@ def detector(folder):
         Image.fromarray(np.random.default_rng(seed).integers(0, 255, (*size, 3), np.uint8)).save(f"photos/{seed}.png")
 
 
+def yolo(path):
+    pytest.importorskip("pycocotools", reason="needs the detection extra")
+    save(detectors.detector(), path)
+    detectors.photographs(Path("photos"))
+
+
+def regressor(path):
+    """The graph that skl2onnx gives for an MLPRegressor."""
+    text = """(float[N,8] X) => (float[N,1] variable) {
+        x = Cast<to=1>(X)  p = MatMul(x, w)  h = Add(p, b)  r = Relu(h)  q = MatMul(r, v)  y = Add(q, c)  variable = Reshape(y, shape)
+    }"""
+    model = parse(text, w=matrix(8, 32), b=normal(1, 32), v=matrix(32, 1), c=[[5.0]], shape=[-1, 1])
+    features = normal(200, 8)
+    rows = np.hstack([features, run(model, {"X": features})[0] + normal(200, 1, scale=0.1)])
+    np.savetxt("rows.csv", rows, delimiter=",", header=",".join([*"abcdefgh", "target"]), comments="")
+    save(model, path)
+
+
 TINY_MODELS = {
+    "yolo.onnx": yolo,
+    "regressor.onnx": regressor,
     "bert.onnx": encoder_pair,
     "sentence-transformers/all-MiniLM-L6-v2": embedding_model,
     "intfloat/e5-small-v2": embedding_model,

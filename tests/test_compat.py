@@ -249,3 +249,19 @@ def test_a_check_that_cannot_pass_is_a_value_error(check, message):
 def test_an_error_in_the_callers_function_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         auto_convert_mixed_precision(*dense(), lambda *_: 1 / 0)
+
+
+def test_the_modules_are_where_the_library_has_them(tmp_path):
+    from onnx_fp16.compat.auto_mixed_precision_model_path import auto_convert_mixed_precision_model_path
+    from onnx_fp16.compat.float16 import convert_np_to_float16
+
+    assert convert_np_to_float16(np.float32([1.5, 1e6])).tolist() == [1.5, 1e4]
+    model, feed = dense()
+    source, target = save(model, tmp_path / "m.onnx"), tmp_path / "out" / "half.onnx"
+    auto_convert_mixed_precision_model_path(
+        source, feed, target, ["CPUExecutionProvider"], "w.data", rtol=0.01, atol=0.01
+    )
+    assert sorted(path.name for path in target.parent.iterdir()) == ["half.onnx", "w.data"]
+    assert {array.dtype.name for array in stored(onnx.load(target)).values()} == {"float16"}
+    with pytest.raises(ValueError, match="source files"):
+        auto_convert_mixed_precision_model_path(source, feed, source, None)

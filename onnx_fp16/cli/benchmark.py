@@ -11,7 +11,7 @@ from onnx_fp16.cli.progress import showing_progress
 from onnx_fp16.cli.terminal import print_result
 
 
-@options.with_settings("shapes", "input_roles", "op_libraries", "trust_remote_code")
+@options.with_settings("shapes", "preprocess", "input_roles", "op_libraries", "trust_remote_code")
 def benchmark(
     flags: options.Flags,
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Speed-ups are against the first.")],

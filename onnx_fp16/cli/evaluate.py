@@ -9,23 +9,24 @@ from typer import Exit, Option
 
 from onnx_fp16.cli import options
 from onnx_fp16.cli.progress import showing_progress
-from onnx_fp16.cli.results import REPORT, reserve_reports
+from onnx_fp16.cli.results import REPORT, form_of, reserve_reports
 from onnx_fp16.cli.terminal import CHECK_FAILED, print_result
 from onnx_fp16.errors import InputError, VerificationError
 
 _DATA = (
-    ".npz feeds with `labels`; texts in .csv, .tsv or .jsonl; a folder of images by class; "
-    "a folder of files with a metadata.csv or COCO labels; or queries and documents."
+    ".npz feeds with `labels`; texts or numbers in .csv, .tsv or .jsonl; a folder of images by class; "
+    "a folder of files with a metadata.csv, COCO or YOLO labels; or queries and documents."
 )
 _METRICS = (
-    "accuracy, f1, agreement, kl, perplexity, cosine, neighbours, wer, cer, exact_match, token_agreement, map, "
-    "box_agreement, box_iou, miou, mask_agreement, psnr, ndcg@K, recall@K, or FILE.py:FUNCTION. Repeatable. "
+    "accuracy, f1, agreement, kl, perplexity, cosine, neighbours, rmse, mae, r2, relative_error, wer, cer, "
+    "exact_match, token_agreement, map, box_agreement, box_iou, miou, mask_agreement, psnr, mel_distance, ndcg@K, "
+    "recall@K, or FILE.py:FUNCTION. Repeatable. "
     "Without it, what suits the model and the data."
 )
 
 
 @options.with_settings(
-    "fp16", "provider", "target", "tf32", "op_libraries", "input_roles", "revision", "trust_remote_code"
+    "fp16", "preprocess", "provider", "target", "tf32", "op_libraries", "input_roles", "revision", "trust_remote_code"
 )
 def evaluate(
     flags: options.Flags,
@@ -33,9 +34,9 @@ def evaluate(
     data: Annotated[Path, Option(metavar="PATH", help=_DATA)],
     metric: Annotated[list[str] | None, Option(metavar="NAME", help=_METRICS)] = None,
     no_baseline: Annotated[bool, Option("--no-baseline", metavar=" ", help="Run fp16 alone.")] = False,
-    reference: Annotated[str | None, Option(metavar="MODEL", help="The fp32 baseline of an fp16 model.")] = None,
+    reference: Annotated[str | None, Option(metavar="MODEL", help="The model to compare an fp16 one with.")] = None,
     max_drop: Annotated[float | None, Option(metavar="X", help="Exit with 1 if a metric gets worse by more.")] = None,
-    report: Annotated[Path | None, Option(metavar="FILE", help="Also write the result as .json.")] = None,
+    report: options.Reports = None,
     predictions: Annotated[Path | None, Option(metavar="FILE", help="Each row's, as .csv, .tsv or .jsonl.")] = None,
     force: options.Force = False,
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows a batch: 16, or 2 for language models.")] = None,
@@ -45,10 +46,9 @@ def evaluate(
 ) -> None:
     """Score a model on your own data, in fp32 and fp16 side by side."""
     settings = options.build_config(flags)
-    if report and report.suffix.lower() != ".json":
-        raise InputError(f"--report takes a .json file here, not {report}.")
-    reserve_reports([report] if report else [])
+    reports = reserve_reports(report)
     from onnx_fp16 import evaluation
+    from onnx_fp16.evaluation import pages
     from onnx_fp16.evaluation.text import summary
     from onnx_fp16.storage.staging import write_text
 
@@ -75,7 +75,8 @@ def evaluate(
     if not isinstance(result, evaluation.Evaluation):  # The export of a checkpoint failed its own check.
         raise InputError(f"{model} cannot be evaluated: {' '.join(result.failures)}")
     print_result(summary(result))
-    if report:
-        write_text(report, result.to_json(), REPORT)
+    for path in reports:
+        form = form_of(path)
+        write_text(path, getattr(pages, form)(result) if form else result.to_json(), REPORT)
     if result.failures:
         raise Exit(CHECK_FAILED)

@@ -27,6 +27,10 @@ _PANELS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "The check": {
         "tolerance": ("--tolerance X", "The largest relative error that passes. Without it 0.01, or 0.08 in bfloat16."),
+        "preprocess": (
+            "--preprocess HOW",
+            "How files become inputs: yolo, imagenet, unit, a folder or id with a preprocessor, or FILE.py:NAME.",
+        ),
         "max_miss_rate": ("--max-miss-rate X", "Pass if unseen rows show that at most this share of rows miss."),
         "holdout": ("--holdout X", "The share of the rows that the search does not see. Half, from 16 rows on."),
         "strict": ("--strict", "Excuse nothing: no near tie, no padding and no smaller mask."),
@@ -90,7 +94,7 @@ Samples = Annotated[
     Option(
         "--samples",
         metavar="PATH...",
-        help="Inputs: .npz files or folders of them; for a model folder also texts, images or audio.",
+        help="Inputs: .npz, .npy or CSV files, texts, images or audio, or folders of them.",
     ),
 ]
 Reports = Annotated[

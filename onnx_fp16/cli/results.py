@@ -22,7 +22,7 @@ _KINDS = {
     ".json": (None, files.json_with("schema_version", "verdict")),
     ".html": _HTML,
     ".htm": _HTML,
-    ".md": ("markdown", files.text_with(rb"\A## \w+16 conversion: ")),
+    ".md": ("markdown", files.text_with(rb"\A## \w+16 (conversion|evaluation): ")),
     ".xml": ("junit", files.text_with(rb'<testsuites name="onnx-fp16"')),
 }
 """For each suffix, the module of `report` that renders it, and how an earlier report of that kind is recognised."""
@@ -42,6 +42,11 @@ def reserve_reports(paths: Sequence[Path] | None) -> list[Path]:
     return list({path.resolve(): path for path in paths or ()}.values())
 
 
+def form_of(path: Path) -> str | None:
+    """`html`, `markdown` or `junit`. None for JSON."""
+    return _KINDS[path.suffix.lower()][0]
+
+
 def conclude(action: Callable[[], Report | FolderReport], paths: Sequence[Path]) -> None:
     from onnx_fp16.storage.staging import write_text
 
@@ -54,7 +59,7 @@ def conclude(action: Callable[[], Report | FolderReport], paths: Sequence[Path])
         print_result(summary(report))
     finally:
         for path in paths:
-            renderer = _KINDS[path.suffix.lower()][0]
+            renderer = form_of(path)
             text = import_module(f"onnx_fp16.report.{renderer}").render(report) if renderer else report.to_json()
             write_text(path, text, REPORT)
     if report.verdict == "failed":

@@ -12,7 +12,7 @@ from onnx_fp16.cli.results import conclude, reserve_reports, wants_plots
 
 @options.with_settings(
     *("target", "tf32", "op_libraries", "tolerance", "max_miss_rate", "strict", "min_fp16_share", "probes", "provider"),
-    *("runner", "shapes", "keep_outputs", "input_roles", "task", "revision", "trust_remote_code"),
+    *("runner", "preprocess", "shapes", "keep_outputs", "input_roles", "task", "revision", "trust_remote_code"),
 )
 def verify(
     flags: options.Flags,

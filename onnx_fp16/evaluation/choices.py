@@ -16,9 +16,19 @@ from onnx_fp16.evaluation.tasks.generation import Generation
 from onnx_fp16.evaluation.tasks.one_output import OneOutput
 from onnx_fp16.evaluation.tasks.pictures import Restoration, Segmentation
 from onnx_fp16.evaluation.tasks.retrieval import Retrieval
+from onnx_fp16.evaluation.tasks.sound import Sound
 from onnx_fp16.evaluation.tasks.transcription import Transcription
 
-TASKS: tuple[type[Task], ...] = (Transcription, Retrieval, Detection, Generation, Segmentation, Restoration, OneOutput)
+TASKS: tuple[type[Task], ...] = (
+    Transcription,
+    Retrieval,
+    Detection,
+    Generation,
+    Sound,
+    Segmentation,
+    Restoration,
+    OneOutput,
+)
 """If no metric is named, the first that suits the model and the data is taken."""
 
 _TASK_OF = {name: task for task in reversed(TASKS) for name in task.metrics}

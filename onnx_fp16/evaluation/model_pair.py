@@ -35,9 +35,10 @@ class ModelPair(ExitStack):
     def __init__(self, workspace: Workspace, subject: Subject, baseline: bool) -> None:
         super().__init__()
         reference = subject.reference
-        if reference and (reference.is_half or not subject.is_half):
-            wrong = f"{reference.name} is fp16" if reference.is_half else f"{subject.name} is not fp16"
-            raise InputError(f"--reference takes the fp32 model that an fp16 one was made from, but {wrong}.")
+        if reference and not subject.is_half:
+            raise InputError(
+                f"--reference takes the model to hold an fp16 one against, but {subject.name} is not fp16."
+            )
         self._workspace, self._subject = workspace, subject
         self._full = reference if subject.is_half else subject
         has_half = subject.is_half or workspace.config.fp16
@@ -83,11 +84,11 @@ class ModelPair(ExitStack):
         if precision not in self._runners:
             original, backend = self._original.flow.model, self.backend
             try:
-                runner = (
-                    backend.open(self._half, noise_seeds(original))
-                    if precision == "fp16"
-                    else backend.open_reference(original)
-                )
+                runner: Runner | ReferenceRunner
+                if precision == "fp16" or self._original.is_half:
+                    runner = backend.open(self._half if precision == "fp16" else original, noise_seeds(original))
+                else:
+                    runner = backend.open_reference(original)
             except RunError as error:
                 raise InputError(f"onnxruntime cannot load the {precision} model: {error}.") from None
             self.callback(runner.close)

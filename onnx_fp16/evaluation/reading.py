@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -40,10 +42,19 @@ class Reading:
         self.per_token = values.ndim > (2 if self.is_float else 1)
         self.width = max(values.shape[-1] if values.ndim > 1 else 1, 2) if self.is_float else None
         self.has_labels = first.labels is not None or first.soft_labels is not None
-        self.has_soft_labels = first.soft_labels is not None or self._is_soft(first.labels, values)
+        numbers = _as_numbers(first.labels)
+        self.has_label_for_each_value = numbers is not None and numbers.size == values.size
+        self.is_one_number = self.is_float and values.size == len(values)
+        are_measured = self.has_label_for_each_value and self.is_float and _are_measurements(numbers, values)
+        self.has_soft_labels = first.soft_labels is not None or (
+            self._is_soft(first.labels, values) and not are_measured
+        )
         self.predicts_next = self._predicts_next(first, values)
         is_scores = self.is_probability or not self.is_float or _match(_SCORES, [self.output])
-        self.is_embedding = not is_scores and (bool(_match(_EMBEDDINGS, [self.output])) or not self.has_labels)
+        self.is_regression = are_measured or (self.is_one_number and not is_scores and not self.has_labels)
+        self.is_named_embedding = not is_scores and not self.is_one_number and bool(_match(_EMBEDDINGS, [self.output]))
+        may_be_embedding = self.is_named_embedding or (not is_scores and not self.has_labels)
+        self.is_embedding = may_be_embedding and not self.is_regression
         self.notes: list[str] = []
         if values.ndim == 3 and self.is_embedding:
             self.notes.append(f"{self.output!r} is averaged over its tokens.")
@@ -167,6 +178,14 @@ class Targets:
             )
         return soft / np.maximum(sums, _SUM_TOLERANCE)[:, None]
 
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """By position and column."""
+        numbers = _as_numbers(self._present(self.batch.labels))
+        if numbers is None or not np.isfinite(numbers).all():
+            raise InputError(f"{self.batch.places[0]}: a label of this batch is no finite number.")
+        return numbers.reshape(*self.counted.shape, -1)[self.counted]
+
     def _places(self) -> list[str]:
         return [self.batch.places[row] for row in self.counted.nonzero()[0]]
 
@@ -207,6 +226,12 @@ class Answers:
         return np.where(np.isfinite(self.scores.max(axis=1)), self.scores.argmax(axis=1), NO_CLASS)
 
     @cached_property
+    def numbers(self) -> np.ndarray:
+        """By position and column."""
+        counted = self.targets.counted
+        return self.values.reshape(*counted.shape, -1)[counted].astype(np.float64)
+
+    @cached_property
     def log_probabilities(self) -> np.ndarray:
         return log_softmax(self.scores, self.targets.reading.is_probability)
 
@@ -228,8 +253,22 @@ class Answers:
         if not self.targets.reading.is_float:
             return np.zeros(len(counted), bool)
         values = self.values.reshape(*counted.shape, -1)
-        peaks = (abs(values) if self.targets.reading.is_embedding else values).max(axis=2)
+        reading = self.targets.reading
+        peaks = (abs(values) if reading.is_embedding or reading.is_regression else values).max(axis=2)
         return np.asarray((~np.isfinite(peaks) & counted).any(axis=1))
+
+
+def _as_numbers(labels: np.ndarray | None) -> np.ndarray | None:
+    with suppress(TypeError, ValueError):
+        return None if labels is None else np.asarray(labels, np.float64)
+    return None
+
+
+def _are_measurements(labels: Any, values: np.ndarray) -> bool:
+    """Whether labels with one number for each value are neither two classes nor probabilities."""
+    if values.size == len(values) or values.shape[-1] == 1:
+        return not np.isin(labels, (0, 1, IGNORED)).all()
+    return bool(((labels < 0) | (labels > 1)).any())
 
 
 def _match(patterns: tuple[str, ...], names: list[str]) -> str | None:

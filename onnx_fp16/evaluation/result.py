@@ -6,13 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnx_fp16.report import Report
-from onnx_fp16.report.data import Json
+from onnx_fp16.report.data import Json, Shown
 
 PRECISIONS = ("fp32", "fp16")
 
 
+@dataclass(frozen=True)
+class WorstImage:
+    """The image on which a detector's boxes differ most."""
+
+    place: str
+    drawings: dict[str, str] = field(repr=False)
+    """For each precision, a PNG in base64. They are in the HTML report alone."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class Evaluation(Json):
+class Evaluation(Json, Shown):
     """The result of `evaluate`. docs/evaluation.md explains each field."""
 
     source: str
@@ -25,6 +34,8 @@ class Evaluation(Json):
     changed_count: int | None = None
     changed: list[dict[str, Any]] = field(default_factory=list, repr=False)
     non_finite_rows: dict[str, int] = field(default_factory=dict)
+    reference_is_fp16: bool = False
+    worst_image: WorstImage | None = None
     padded_batches: int = 0
     max_drop: float | None = None
     failures: list[str] = field(default_factory=list)
@@ -41,4 +52,15 @@ class Evaluation(Json):
 
     def to_dict(self) -> dict[str, Any]:
         conversion = self.conversion.to_dict() if self.conversion else None
-        return super().to_dict() | {"verdict": self.verdict, "conversion": conversion}
+        worst = self.worst_image and self.worst_image.place
+        return super().to_dict() | {"verdict": self.verdict, "conversion": conversion, "worst_image": worst}
+
+    def _summary(self) -> str:
+        from onnx_fp16.evaluation.text import summary
+
+        return summary(self)
+
+    def _page(self) -> str:
+        from onnx_fp16.evaluation.pages import html
+
+        return html(self)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
@@ -23,10 +23,13 @@ from onnx_fp16.evaluation.result import Evaluation
 from onnx_fp16.evaluation.subject import Subject, open_subject
 from onnx_fp16.evaluation.tally import Tally, losses
 from onnx_fp16.evaluation.tasks.base import Case, Task
+from onnx_fp16.pipeline.torch_sources import as_onnx, is_torch_module
 from onnx_fp16.pipeline.workspace import Workspace, check_settings, checked_config, open_workspace
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.given import is_one_example
 from onnx_fp16.samples.readers.columns import NamedColumns
+from onnx_fp16.samples.torch_arguments import LabelledBatches
 
 _TUNING_CASES = 4
 _BATCH_SIZE, _VOCABULARY_BATCH_SIZE, _VOCABULARY = 16, 2, 4096
@@ -64,11 +67,18 @@ def evaluate(
     with files.register(force), ExitStack() as stack:
         choices = choose(() if metrics is None else metrics)
         check_settings(config)
-        check_source(data)
+        check_source(data, config)
         save = None if predictions is None else stack.enter_context(rows.saving(Path(predictions)))
         workspace = stack.enter_context(open_workspace(config))
+        if is_torch_module(model) or is_torch_module(reference):
+            examples, data = _first_and_all(data)
+        else:
+            examples = None
+        model, _ = as_onnx(workspace, model, examples)
         with workspace.stage("load"):
             subject = open_subject(model, workspace)
+        reference, _ = as_onnx(workspace, reference, examples, subject.loaded.model)
+        with workspace.stage("load"):
             if reference is not None:
                 subject.compare_with(open_subject(reference, workspace))
             options = Options(batch_size or _usual_batch_size(subject), NamedColumns(texts, label_column))
@@ -81,6 +91,17 @@ def evaluate(
     if result.failures:
         raise VerificationError(result)
     return result
+
+
+def _first_and_all(data: Any) -> tuple[Any, Any]:
+    """The batches that a module is exported on, and the data with nothing used up."""
+    if isinstance(data, str | os.PathLike | Mapping) or hasattr(data, "shape"):
+        return data, data
+    if isinstance(data, tuple) and is_one_example(data):
+        return LabelledBatches([data]), data
+    stream = iter(data)
+    head = list(islice(stream, _TUNING_CASES))
+    return LabelledBatches(head), chain(head, stream)
 
 
 @np.errstate(all="ignore")
@@ -112,6 +133,10 @@ def _evaluate(
                 non_finite[precision] += task.broken_rows(graphs, answers[precision])
             tally.add(case, answers)
         scores = tally.scores()
+    subject = task.subject
+    notes = ["The model is already fp16, and was evaluated as it is."] * subject.is_half
+    has_half_reference = bool(subject.reference and subject.reference.is_half)
+    notes += ["The reference is fp16 too. Its figures stand where fp32's otherwise do."] * has_half_reference
     conversions = [pair.conversion for pair in pairs if pair.conversion]
     return Evaluation(
         source=task.subject.name,
@@ -127,7 +152,9 @@ def _evaluate(
         failures=[] if max_drop is None else losses(scores, max_drop),
         conversion=min(conversions, key=lambda each: (each.verdict != "failed", each.fp16_weight_share), default=None),
         runtime={"version": backend.version, "device": backend.device},
-        notes=["The model is already fp16, and was evaluated as it is."] * task.subject.is_half + task.notes,
+        reference_is_fp16=has_half_reference,
+        worst_image=task.worst_image(),
+        notes=[*notes, *subject.recipes.notes, *task.notes],
         warnings=workspace.warnings,
         seconds=workspace.stage.seconds,
     )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-import posixpath
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from onnx_fp16.config import OptimizationConfig, for_each_graph
-from onnx_fp16.errors import InputError, warn
+from onnx_fp16.errors import CannotBeRun, InputError, RunError, warn
+from onnx_fp16.evaluation.boxes.layouts import Layout, find_layout, may_hold_boxes
 from onnx_fp16.export.work_list import work_list
 from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
@@ -18,17 +19,19 @@ from onnx_fp16.interface import Interface
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import weight_shares, weights
 from onnx_fp16.report.data import HALF_LABELS
+from onnx_fp16.runtime.backends import Backend
+from onnx_fp16.runtime.custom_operators import checked_libraries
 from onnx_fp16.samples.graph_file import GraphFile
-from onnx_fp16.samples.preprocessing import Modality, Preprocessor
-from onnx_fp16.storage import hub
-from onnx_fp16.storage.fetch import is_folder_source, open_folder
+from onnx_fp16.samples.recipes import Recipes, metadata_of
+from onnx_fp16.samples.synthetic.search import Synthesiser
+from onnx_fp16.storage.fetch import folders_beside, is_folder_source, open_folder
 from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.reader import Loaded, load
-from onnx_fp16.targets import HalfType
+from onnx_fp16.storage.scratch import scratch_space
+from onnx_fp16.targets import HalfType, target_for
 
 _USUAL_GRAPHS = ("model.onnx", "model_fp16.onnx")
 _DECODERS = ("decoder_model_merged", "decoder_model")
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm")
 
 
 @dataclass
@@ -40,7 +43,7 @@ class Subject:
     half: HalfType
     home: ModelFolder | None = None
     reference: Subject | None = None
-    """The fp32 model that it was made from, if it is fp16 and that was given."""
+    """The model to compare it with, if it is fp16 and one was given."""
     encoder: Subject | None = None
     """Of a model with two graphs, the subject itself is the decoder."""
 
@@ -70,17 +73,27 @@ class Subject:
         return self._own_folders() + (self.reference.folders if self.reference else [])
 
     def _own_folders(self) -> list[ModelFolder]:
-        """Where its other files may be: a graph often lies in a subfolder called `onnx`."""
-        if self.home or not self.loaded.path:
-            return [self.home] if self.home else []
-        beside = Path(os.path.abspath(self.loaded.path)).parent  # noqa: PTH100  # A hub file is a link into a store.
-        if self.name.startswith(hub.PREFIX):
-            _fetch_companions(self.name)
-        return [ModelFolder(path, str(path)) for path in (beside, beside.parent)]
+        return [self.home] if self.home else folders_beside(self.loaded)
 
-    def preprocessor(self, modality: Modality) -> Preprocessor | None:
-        found = (Preprocessor(folder, trust_remote_code=self.config.trust_remote_code) for folder in self.folders)
-        return next((preprocessor for preprocessor in found if preprocessor.has_files(modality)), None)
+    @cached_property
+    def recipes(self) -> Recipes:
+        metadata = (metadata_of(self.reference.loaded) if self.reference else {}) | metadata_of(self.loaded)
+        return Recipes(lambda: self.interface, self.config, metadata, lambda: self.folders)
+
+    @cached_property
+    def box_layout(self) -> Layout | None:
+        """How its outputs hold boxes, as one run on a synthetic input shows. None if it is no detector."""
+        graph, own = (self.reference or self).flow, self.recipes.ultralytics
+        if not may_hold_boxes(self.interface) or (own and own.task not in ("detect", "segment", "pose")):
+            return None
+        with scratch_space() as scratch, suppress(RunError, CannotBeRun):
+            target = target_for("cuda", self.half.name)
+            with Backend(target, scratch, checked_libraries(self.config.op_libraries)).open_reference(
+                graph.model
+            ) as runner:
+                feed = Synthesiser(graph, self.interface, self.config.shapes).first(runner.run).feed
+                return find_layout(runner.run(feed), own)
+        return None
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -93,6 +106,8 @@ class Subject:
 
     @cached_property
     def class_names(self) -> dict[int, str]:
+        if self.recipes.ultralytics:
+            return self.recipes.ultralytics.class_names
         names = self.settings.get("id2label")
         pairs = names.items() if isinstance(names, dict) else ()
         return {int(number): str(name) for number, name in pairs if number.isdecimal()}
@@ -101,7 +116,7 @@ class Subject:
 def open_subject(model: Any, workspace: Workspace) -> Subject:
     half = workspace.target.half
     if not is_folder_source(model):
-        loaded = load(model, workspace.scratch)
+        loaded = model if isinstance(model, Loaded) else load(model, workspace.scratch)
         return Subject(loaded.name, loaded, workspace.config, half)
     folder = open_folder(os.fspath(model), workspace.config.revision)
     if folder.components:
@@ -138,9 +153,3 @@ def _graph_in(folder: ModelFolder) -> Path:
         names = ", ".join(path.relative_to(folder.path).as_posix() for path in found[:6])
         raise InputError(f"{folder.name} holds several graphs ({names}). Name the file to evaluate.")
     return (usual or found)[0]
-
-
-def _fetch_companions(name: str) -> None:
-    address = hub.Address.parse(name)
-    above = posixpath.dirname(posixpath.dirname(address.path))
-    hub.snapshot(address.repository, address.revision, [posixpath.join(above, pattern) for pattern in _COMPANIONS])

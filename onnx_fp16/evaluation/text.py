@@ -14,19 +14,30 @@ _CHANGES, _EXCERPT = 10, 60
 
 
 def summary(result: Evaluation) -> str:
+    lines = [title(result), *result.failures]
+    return "\n".join(
+        [*map(printable, lines), "", table(metric_rows(result), of_figures=True), "", labelled(details(result))]
+    )
+
+
+def title(result: Evaluation) -> str:
     device = "simulated on the CPU" if result.method == "simulated" else f"ran on the {result.method} provider"
     where = f"fp16 {device}" if result.method else "fp32 alone"
     verdict = f"{result.verdict.upper()}: " if result.verdict else ""
-    lines = [f"{verdict}{result.rows:,} row{'s' * (result.rows != 1)}; {where}", *result.failures]
-    return "\n".join([*map(printable, lines), "", _metrics(result), "", labelled(_rows(result))])
+    return f"{verdict}{result.rows:,} row{'s' * (result.rows != 1)}; {where}"
 
 
-def _metrics(result: Evaluation) -> str:
+def heading(result: Evaluation, column: str) -> str:
+    return "reference" if column == "fp32" and result.reference_is_fp16 else column
+
+
+def metric_rows(result: Evaluation) -> list[list[str]]:
+    """The first is the header."""
     columns = [precision for precision in PRECISIONS if precision in result.non_finite_rows]
     if len(columns) > 1:
         columns.append("difference")
     rows = [[name, *(_figure(score[c], c == "difference") for c in columns)] for name, score in result.metrics.items()]
-    return table([["", *columns], *rows], of_figures=True)
+    return [["", *(heading(result, column) for column in columns)], *rows]
 
 
 def _figure(value: float | None, signed: bool) -> str:
@@ -36,7 +47,7 @@ def _figure(value: float | None, signed: bool) -> str:
     return format(value or 0.0, "+" * bool(signed and value) + style)
 
 
-def _rows(result: Evaluation) -> Iterator[tuple[str, list[str]]]:
+def details(result: Evaluation) -> Iterator[tuple[str, list[str]]]:
     yield "Model", [f"{result.source}, output {result.output!r}"]
     if report := result.conversion:
         yield "Conversion", [f"{headline(report)}; {share_text(report.fp16_weight_share)} of weights in fp16"]

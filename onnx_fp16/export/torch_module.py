@@ -4,35 +4,38 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError
 from onnx_fp16.export.check import check_export
 from onnx_fp16.export.sizes import example_and_axes, other_sizes
 from onnx_fp16.export.tracing import Computation, Tensors, trace
 from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.samples.lazy_feeds import LazyFeeds
-from onnx_fp16.samples.torch_arguments import call_with, module_feeds
+from onnx_fp16.samples.torch_arguments import Call, module_feeds
 from onnx_fp16.storage.scratch import Scratch
 
 
 def export(
-    module: torch.nn.Module, samples: Any, scratch: Scratch, *, verify: bool, opset: int | None
+    module: torch.nn.Module, samples: Any, scratch: Scratch, config: OptimizationConfig, input_names: Sequence[str]
 ) -> tuple[Path, LazyFeeds]:
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be exported. Pass the module that it was made from.")
     module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
-    feeds, path = module_feeds(module, samples, scratch), scratch.folder / "model.onnx"
+    feeds, call = module_feeds(module, samples, scratch, config, input_names)
+    path = Path(tempfile.mkdtemp(dir=scratch.folder), "model.onnx")
     with _for_inference(module) as ready:
-        computation = Computation(ready, lambda feed: _call(ready, feed))
+        computation = Computation(ready, lambda feed: _outputs(ready, call, feed))
         exported = trace(computation, *example_and_axes(computation, feeds))
-        exported.save(path, opset)
-        if verify:
+        exported.save(path, config.opset)
+        if config.verify:
             resized = [feed.copy for feed in other_sizes(computation, GraphFile(path), feeds[0])]
             check_export(path, computation.run, LazyFeeds([*feeds.makers, *resized]))
     return path, feeds
@@ -52,8 +55,8 @@ def _for_inference(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             part.training = training
 
 
-def _call(module: torch.nn.Module, feed: Tensors) -> Tensors:
-    outputs = dict(_named_tensors(call_with(module, feed), ""))
+def _outputs(module: torch.nn.Module, call: Call, feed: Tensors) -> Tensors:
+    outputs = dict(_named_tensors(call.on(module, feed), ""))
     if not outputs:
         raise InputError(f"{type(module).__name__} returns no tensor, so there is nothing to export.")
     return {f"{name}_out" if name in feed else name: value for name, value in outputs.items()}

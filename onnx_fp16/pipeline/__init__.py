@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from onnx_fp16.plans.file import ONLY_GRAPH
 from onnx_fp16.report import FolderReport, Report
 from onnx_fp16.samples.given import SampleSource
 from onnx_fp16.storage import hub
+from onnx_fp16.storage.companions import named_after
 from onnx_fp16.storage.fetch import is_folder_source
 from onnx_fp16.storage.reader import ModelSource
 from onnx_fp16.storage.staging import OUTPUT, publish_file, reserve_all, staged
@@ -32,9 +34,9 @@ def optimize(
 ) -> Any:
     """Convert a model, verify it, and write it.
 
-    `model` is an `.onnx` file, an `hf://` address, a ModelProto or a torch module; then `output` is a
-    file and the result a `Report`. Or it is a folder or a Hugging Face id; then `output` is a folder
-    and the result a `FolderReport`. Raises `VerificationError` if the check fails, and `InputError`
+    `model` is an `.onnx` file, an `hf://` address, a ModelProto, a torch module or an ONNXProgram; then
+    `output` is a file and the result a `Report`. Or it is a folder or a Hugging Face id; then `output` is a
+    folder and the result a `FolderReport`. Raises `VerificationError` if the check fails, and `InputError`
     if something given cannot be used.
     """
     path = Path(output)
@@ -52,18 +54,27 @@ def _optimize_file(model: Any, path: Path, plans: Plans, samples: SampleSource |
     if isinstance(model, str | os.PathLike):
         files.note_read(model)
     files.reserve(path, OUTPUT)
+    namesakes = {path.name + file.suffix: file for file in named_after(model)}
+    for name, file in namesakes.items():
+        files.note_read(file)
+        files.reserve(path.with_name(name), OUTPUT)
     with open_workspace(plans.config) as workspace, staged(path.parent, path.name) as staging:
         report, plan = convert_graph(workspace, model, samples, staging / path.name, plans.saved())
         if report.verdict == "failed" and not plans.config.keep_failed:
             return report
+        for name, file in namesakes.items():
+            shutil.copyfile(file, staging / name)
         reserve_all(staging, path.parent, OUTPUT)  # Before anything at all is replaced.
         plans.save({ONLY_GRAPH: plan})
         publish_file(staging / path.name, path, OUTPUT)
-    return replace(report, output=str(path))
+        for name in namesakes:
+            (staging / name).replace(path.with_name(name))
+    notes = [f"{file.name} is named after the graph, so it was copied as {name}." for name, file in namesakes.items()]
+    return replace(report, output=str(path), notes=[*report.notes, *notes])
 
 
 def verify(
-    reference: ModelSource,
+    reference: Any,
     candidate: ModelSource | None = None,
     config: OptimizationConfig | None = None,
     *,

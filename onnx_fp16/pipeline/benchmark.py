@@ -20,6 +20,7 @@ from onnx_fp16.runtime.feeds import spread
 from onnx_fp16.runtime.latency import can_bind, measure_latency
 from onnx_fp16.samples.given import SampleSource, read_samples
 from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.samples.recipes import Recipes
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.storage.reader import Loaded, load
 
@@ -51,10 +52,14 @@ def _given(workspace: Workspace, model: Loaded, samples: SampleSource) -> tuple[
     if workspace.config.shapes:
         warn("--shape has no effect, since samples are given.")
     with _naming(model):
-        feeds = [OnDisk(given.feed, workspace.scratch) for given in read_samples(samples, model.model)]
-    if len(feeds) <= MOST_SAMPLES:
-        return feeds, f"{len(feeds)} given"
-    return spread(feeds, MOST_SAMPLES), f"{MOST_SAMPLES} of the {len(feeds)} given, evenly spread"
+        recipes = Recipes.of_file(model, lambda: Flow(canonicalise(model).model), workspace.config)
+        feeds = [OnDisk(given.feed, workspace.scratch) for given in read_samples(samples, model.model, recipes)]
+    which = (
+        f"{MOST_SAMPLES} of the {len(feeds)} given, evenly spread"
+        if len(feeds) > MOST_SAMPLES
+        else f"{len(feeds)} given"
+    )
+    return spread(feeds, MOST_SAMPLES), ". ".join([which, *recipes.notes])
 
 
 def _synthetic(workspace: Workspace, model: Loaded, backend: Backend) -> tuple[list[OnDisk], str]:

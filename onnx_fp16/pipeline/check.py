@@ -180,8 +180,8 @@ def _read_and_load(file: Loaded, half: HalfType, judge: Judge | None) -> tuple[F
         return flow, Loading(fault=fault)
     if fault := _broken_kernel(flow, judge.target):
         return flow, Loading(fault=fault)
-    feeds = [sample.feed.load for sample in judge.evidence.samples]
-    return flow, judge.backend.load(file, flow, judge.reference.model, feeds)
+    feeds, probes = ([each.feed.load for each in some] for some in (judge.evidence.samples, judge.evidence.probes))
+    return flow, judge.backend.load(file, flow, judge.reference, feeds, probes)
 
 
 def _broken_kernel(flow: Flow, target: Target) -> str | None:

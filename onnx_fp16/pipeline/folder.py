@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from onnx_fp16.report import FolderReport, Report
 from onnx_fp16.samples.given import GivenForFolder, for_a_folder, named_paths
 from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.storage import hub
+from onnx_fp16.storage.companions import named_after
 from onnx_fp16.storage.fetch import converted_graphs, is_folder_source, open_converted, open_folder
 from onnx_fp16.storage.folder import ModelFolder
 from onnx_fp16.storage.reader import check_unchanged, stamps_of
@@ -46,6 +48,9 @@ def optimize_folder(source: str, out: Path, plans: Plans, samples: Any, force: b
         result = export.with_picture(result, {name: staging / name for name in converted}, config)
         if result.verdict != "failed" or config.keep_failed:
             layout.write_companions(folder, staging, list(converted), config)
+            for job in export.jobs:
+                for file in named_after(job.path):
+                    shutil.copyfile(file, staging / f"{job.name}{file.suffix}")
             reserve_all(staging, out, OUTPUT)  # Before anything at all is replaced.
             plans.save({name: each.plan for name, each in converted.items()})
             publish_folder(staging, out, OUTPUT)
@@ -124,7 +129,7 @@ def _exported(source: str, config: OptimizationConfig, samples: Any, out: Path |
     """`out` is the folder that is to be written."""
     sample_files, stopwatch = named_paths(samples), Stopwatch()
     with scratch_space() as scratch:
-        given = None if samples is None else for_a_folder(samples, scratch)
+        given = None if samples is None else for_a_folder(samples, config, scratch)
         with collect_warnings() as warnings:
             with stopwatch("fetch"):
                 folder = open_folder(source, config.revision)

@@ -19,6 +19,7 @@ from onnx_fp16.plans.fingerprint import fingerprint, first_difference
 from onnx_fp16.precision.partial_sums import possible_parts
 from onnx_fp16.precision.plan import Findings, Keep, Rescale
 from onnx_fp16.precision.planner import BLOCKED, OFF, Planner
+from onnx_fp16.targets.common import STANDARD_FUSIONS
 from onnx_fp16.tuning.overflow import linear_positions
 from onnx_fp16.tuning.streams import StreamScales
 
@@ -86,7 +87,7 @@ def replay(workspace: Workspace, source: Source, saved: GraphPlan) -> Candidate:
 def _graph(workspace: Workspace, source: Source, saved: GraphPlan) -> Optimised:
     kinds = [fusion.kind for fusion in workspace.target.fusions]
     for kind in saved.fusions:
-        if kind not in kinds:
+        if kind not in (*kinds, *(fusion.kind for fusion in STANDARD_FUSIONS)):
             raise InputError(f"The plan names a fusion {kind!r} that does not exist.{suggestion(kind, kinds)}")
     graph = rewritten(workspace, source, without=[kind for kind in kinds if not saved.fusions.get(kind)])
     for kind, count in saved.fusions.items():

@@ -110,7 +110,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
     elif verdict.tf32_warning:
         warn(verdict.tf32_warning)
     bad = diagnosis.first_bad_step.node if diagnosis.first_bad_step else None
-    failures = list(verdict.failures)
+    failures = [*verdict.failures, *diagnosis.causes]
     if bad:  # It follows the outputs that fail, and comes before the advice on the tolerance.
         blame = f"The first node that goes wrong is {walk.label(bad)!r} ({bad.op_type})."
         failures.insert(len(wording.beyond_tolerance(comparison)) - 1, blame)
@@ -132,7 +132,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         outputs=wording.outputs(comparison, verdict.allows_misses),
         excused=wording.excused(comparison),
         stepwise=comparison.stepwise,
-        spans=wording.checked_spans(comparison),
+        spans=wording.checked_spans(comparison, verdict.allows_misses),
         probes=wording.probes(comparison),
         cpu_nodes=comparison.cpu_nodes,
         needs_tf32_off=verdict.tf32_warning is not None,

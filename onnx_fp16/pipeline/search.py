@@ -24,6 +24,7 @@ from onnx_fp16.verification.holdout import count_rows
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.rows import rows_like_the_samples
 from onnx_fp16.verification.sample import Sample
+from onnx_fp16.verification.wording import LOOSEST_TOLERANCE
 
 _ENOUGH_ROWS = 48
 """A repair on fewer rows fits them too closely, so more are made."""
@@ -126,7 +127,7 @@ class Search:
             )
         worst = max(each.needed for each in comparison.measurements)
         needed = worst * max(comparison.headroom, 1 / AIM)
-        if needed < 1:
+        if 0 < needed <= LOOSEST_TOLERANCE:
             sizes = {name: stored.size for name, stored in unrepaired.graph.planner.flow.stored.items()}
             share = sum(sizes.get(name, 0) for name in unrepaired.plan.half_tensors) / max(sum(sizes.values()), 1)
             yield (
@@ -179,7 +180,11 @@ class Search:
         assert candidate.comparison
         is_doubtful = candidate.comparison.is_unsafe or candidate.comparison.score > BARELY
         is_second_look = judge.backend.for_search is not judge.backend  # The first has had its chance to make rows.
-        if is_doubtful and (candidate.comparison.is_unsafe or not is_second_look) and (more := self._with_made_rows(judge)) is not judge:
+        if (
+            is_doubtful
+            and (candidate.comparison.is_unsafe or not is_second_look)
+            and (more := self._with_made_rows(judge)) is not judge
+        ):
             judge, candidate = more, self._measured(more, candidate)
         if candidate.findings is candidate.graph.findings:
             self._unrepaired = candidate

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from onnx_fp16.graph.canonical import Canonical, canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.outputs import keep_outputs
 from onnx_fp16.graph.types import infer_types, spell
+from onnx_fp16.pipeline.torch_sources import as_onnx
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.precision.io_types import half_io
@@ -26,6 +26,7 @@ from onnx_fp16.runtime.custom_operators import declare_outputs
 from onnx_fp16.samples.given import SampleSource, named_paths, read_samples
 from onnx_fp16.samples.lazy_feeds import Origin
 from onnx_fp16.samples.on_disk import OnDisk
+from onnx_fp16.samples.recipes import Recipes
 from onnx_fp16.storage.reader import Loaded, load
 from onnx_fp16.targets.half import FLOAT16
 from onnx_fp16.verification.evidence import gather
@@ -50,11 +51,7 @@ class Source:
 def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> Source:
     """Export `model` if it is a torch module, and load it. It may also be `Loaded` already."""
     config, named = workspace.config, named_paths(samples)
-    if is_torch_module(model):
-        from onnx_fp16.export import export_module
-
-        with workspace.stage("export"):
-            model, samples = export_module(model, samples, workspace.scratch, verify=config.verify, opset=config.opset)
+    model, samples = as_onnx(workspace, model, samples)
     with workspace.stage("load"):
         loaded = model if isinstance(model, Loaded) else load(model, workspace.scratch)
         source = (widened(workspace, loaded, config) if config.reconvert else None) or as_it_is(loaded, config)
@@ -83,10 +80,17 @@ def prepared(workspace: Workspace, source: Source, samples: SampleSource | None)
             declare_outputs(model, config.op_libraries)
         canonical = replace(canonical, model=model, types=infer_types(model))
     feeds, files = [], list(source.sample_files)
-    for given in () if samples is None else read_samples(samples, canonical.model, unused_inputs):
+    recipes = Recipes.of_file(source.loaded, lambda: Flow(canonical.model), config)
+    for given in () if samples is None else read_samples(samples, canonical.model, recipes, unused_inputs):
         feeds.append((given.origin, OnDisk(given.feed, workspace.scratch)))
         files += [Path(given.origin.file)] if given.origin.file else []
-    return replace(source, canonical=canonical, samples=feeds, sample_files=files)
+    return replace(
+        source,
+        canonical=canonical,
+        samples=feeds,
+        sample_files=list(dict.fromkeys(files)),
+        notes=(*source.notes, *recipes.notes),
+    )
 
 
 def _refuse_other_half_types(workspace: Workspace, source: Source) -> None:
@@ -110,12 +114,6 @@ def widened(workspace: Workspace, loaded: Loaded, config: OptimizationConfig | N
     note = f"The reference is the model itself, widened to fp32. Its weights stay as they were rounded to {label}."
     canonical = canonicalise(replace(loaded, model=found.model), config)
     return Source(loaded, canonical, half_io=found.half_io, notes=(note,), is_widened=True)
-
-
-def is_torch_module(model: object) -> bool:
-    """Torch is slow to import, and whoever has a module has imported it."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(model, torch.nn.Module)
 
 
 def make_judge(workspace: Workspace, source: Source, backend: Backend, converted: ModelProto | None = None) -> Judge:

@@ -20,10 +20,11 @@ from onnx_fp16.graph.selection import Selection
 from onnx_fp16.pipeline import reporting
 from onnx_fp16.pipeline.candidate import Candidate, apply
 from onnx_fp16.pipeline.check import Verdict, check, check_again
-from onnx_fp16.pipeline.diagnosis import diagnose
+from onnx_fp16.pipeline.diagnosis import diagnose, diagnose_conversion
 from onnx_fp16.pipeline.replay import record, replay
 from onnx_fp16.pipeline.search import Search
 from onnx_fp16.pipeline.source import as_it_is, export, make_judge, prepared, widened
+from onnx_fp16.pipeline.torch_sources import as_onnx, is_torch_module
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.plans.file import GraphPlan
 from onnx_fp16.precision.census import half_type_of
@@ -73,7 +74,7 @@ def convert_graph(
             if backend and judge:
                 safer = () if planned else search.safer(candidate)
                 candidate, verdict = _on_real_runtimes(workspace, judge, backend, candidate, verdict, safer, like)
-            diagnosis = diagnose(workspace, judge, verdict, candidate.graph.planner, candidate.graph.ranges)
+            diagnosis = diagnose_conversion(workspace, judge, verdict, candidate)
             report = reporting.of_conversion(workspace, source, candidate, verdict, diagnosis)
             for file in verdict.file.files:
                 file.replace(path.with_name(file.name))
@@ -172,15 +173,20 @@ def _write_and_check(workspace: Workspace, judge: Judge | None, candidate: Candi
 
 
 def compare_graphs(
-    workspace: Workspace, reference: ModelSource, candidate: ModelSource | None, samples: SampleSource | None
+    workspace: Workspace, reference: Any, candidate: ModelSource | None, samples: SampleSource | None
 ) -> Report:
     """Judge a model from any converter. Settings that steer a conversion play no part.
 
     Without a `candidate`, the reference is the candidate, and is judged against itself widened to fp32.
     """
+    if candidate is None and is_torch_module(reference):
+        raise InputError("A torch module is only the reference. Name the fp16 file after it.")
     with workspace.stage("load"):
-        loaded = load(reference, workspace.scratch)
-        converted = loaded if candidate is None else load(candidate, workspace.scratch)
+        given = None if candidate is None else load(candidate, workspace.scratch)
+    reference, samples = as_onnx(workspace, reference, samples, given.model if given else None)
+    with workspace.stage("load"):
+        loaded = reference if isinstance(reference, Loaded) else load(reference, workspace.scratch)
+        converted = given or loaded
         workspace = workspace.for_half_type(half_type_of(converted.model))
         source = widened(workspace, loaded) if candidate is None else as_it_is(loaded)
         if source is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import json
 import math
 from dataclasses import asdict, dataclass, field
@@ -166,11 +167,33 @@ class Engine:
     built_with: str | None
     """The builder and its version. None if no engine was built."""
     shapes: dict[str, list[list[int]]]
-    """For each input with a free axis: its least, typical and greatest shape in the samples."""
+    """For each input with a free axis, its least, typical and greatest shape. For one that holds sizes, its values."""
+
+
+class Shown:
+    """A result that prints as its summary, and shows as its page in a notebook."""
+
+    def _summary(self) -> str:
+        from onnx_fp16.report.text import summary
+
+        return summary(self)  # type: ignore[arg-type]
+
+    def _page(self) -> str:
+        from onnx_fp16.report.html import render
+
+        return render(self)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        return self._summary()
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that its styles stay its own."""
+        frame = 'sandbox="allow-scripts" style="width: 100%; height: 40em; border: 0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self._page())}"></iframe>'
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report(Json):
+class Report(Json, Shown):
     """The result of `optimize` or `verify` on one graph."""
 
     verdict: str
@@ -255,7 +278,7 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class FolderReport(Json):
+class FolderReport(Json, Shown):
     """The result for a folder: one report for each graph, by its path in the folder."""
 
     graphs: dict[str, Report]

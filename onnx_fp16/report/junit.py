@@ -12,11 +12,17 @@ _WHOLE_GRAPH = "(the graph)"
 
 
 def render(report: Report | FolderReport) -> str:
-    root = Element("testsuites", name="onnx-fp16")
-    root.extend(_suite(printable(name), each) for name, each in by_graph(report).items())
+    suites = [_suite(printable(name), each) for name, each in by_graph(report).items()]
     if isinstance(report, FolderReport) and report.picture:
-        root.append(_picture_suite(report.picture))
-    _count(root)
+        suites.append(_picture_suite(report.picture))
+    return document(suites)
+
+
+def document(suites: list[Element]) -> str:
+    root = Element("testsuites", name="onnx-fp16")
+    root.extend(suites)
+    for element in (root, *suites):
+        _count(element)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
@@ -38,7 +44,6 @@ def _suite(graph: str, report: Report) -> Element:
     elif not report.outputs:
         case = SubElement(suite, "testcase", classname=graph, name=_WHOLE_GRAPH)
         SubElement(case, "skipped", message=headline(report))
-    _count(suite)
     return suite
 
 
@@ -48,7 +53,6 @@ def _picture_suite(picture: Picture) -> Element:
     if not picture.passed:
         SubElement(case, "failure", message=picture.finding)
     SubElement(case, "system-out").text = picture.finding
-    _count(suite)
     return suite
 
 

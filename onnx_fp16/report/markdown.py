@@ -19,18 +19,18 @@ def render(report: Report | FolderReport) -> str:
     half = next(iter(graphs.values())).half_label
     blocks = [
         f"## {half} conversion: {report.verdict}",
-        _table(["Graph", "Verdict", "Worst error", f"Weights in {half}", f"Matrix work in {half}", "Size"], overview),
+        table(["Graph", "Verdict", "Worst error", f"Weights in {half}", f"Matrix work in {half}", "Size"], overview),
     ]
     if isinstance(report, FolderReport) and report.picture:
         blocks.append(report.picture.finding)
     for name, each in graphs.items():
-        blocks += [f"### {_escaped(name)}", f"{_escaped(text.headline(each))}."]
+        blocks += [f"### {escaped(name)}", f"{escaped(text.headline(each))}."]
         if each.outputs:
-            blocks.append(f"{_escaped(text.later_traffic(each))}.")
-            blocks.append(_table(["Output", "Relative error", "Tolerance", "Result"], _outputs(each)))
+            blocks.append(f"{escaped(text.later_traffic(each))}.")
+            blocks.append(table(["Output", "Relative error", "Tolerance", "Result"], _outputs(each)))
         remarks = [*(f"Failure: {line}" for line in each.failures), *(f"Warning: {line}" for line in each.warnings)]
         if remarks:
-            blocks.append("\n".join(f"- {_escaped(line)}" for line in remarks))
+            blocks.append("\n".join(f"- {escaped(line)}" for line in remarks))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -49,11 +49,11 @@ def _outputs(report: Report) -> Iterable[list[str]]:
         yield [name, text.figure_text(found.relative_l2), limit, "passed" if found.passed else "failed"]
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [head, ["---"] * len(head), *([_escaped(cell) for cell in row] for row in rows)]
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [head, ["---"] * len(head), *([escaped(cell) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _escaped(words: str) -> str:
+def escaped(words: str) -> str:
     """Names come from a model's author, and must stay text."""
     return html.escape(_MARKUP.sub(lambda found: "\\" + found[0], text.printable(words)), quote=False)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import platform
 import shlex
+import subprocess
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -99,7 +101,7 @@ def trtexec_line(engine: Engine, output: str, tf32: bool) -> str:
     for index, bound in enumerate(("min", "opt", "max") if engine.shapes else ()):
         sizes = {f"'{n}'" if ":" in n else n: "x".join(map(str, shapes[index])) for n, shapes in engine.shapes.items()}
         flags.append(f"--{bound}Shapes={','.join(f'{name}:{size}' for name, size in sizes.items())}")
-    return shlex.join(["trtexec", *flags])
+    return (subprocess.list2cmdline if platform.system() == "Windows" else shlex.join)(["trtexec", *flags])
 
 
 def stepwise_text(run: Stepwise) -> str:
@@ -175,7 +177,11 @@ def _errors(report: Report) -> list[str]:
     lines = []
     for name, found in ranked[:_OUTPUTS]:
         limit = f"tolerance {found.tolerance:.1e}" if found.tolerance is not None else found.reason or "own function"
-        lines.append(f"{name}: {figure_text(found.relative_l2)} ({limit}){'' if found.passed else ' FAILED'}")
+        error = figure_text(found.relative_l2)
+        if not found.passed and found.tolerance is not None and found.relative_l2 <= found.tolerance:
+            lines.append(f"{name}: FAILED, since {found.reason}. Its relative error on the samples is {error}")
+        else:
+            lines.append(f"{name}: {error} ({limit}){'' if found.passed else ' FAILED'}")
     if rest := ranked[_OUTPUTS:]:
         lines.append(f"{len(rest)} more outputs, at most {figure_text(max(found.relative_l2 for _, found in rest))}")
     return lines

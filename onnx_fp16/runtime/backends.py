@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import ClassVar, TypeVar
 
 from onnx import ModelProto
@@ -23,6 +24,7 @@ from onnx_fp16.runtime.external import ExternalRunner
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.runtime.gpu import nvidia_gpu
 from onnx_fp16.runtime.loading import Loading, load_as_written
+from onnx_fp16.runtime.profiles import profiles_of, smallest_feed
 from onnx_fp16.runtime.providers import Health, check_health, installation_problem
 from onnx_fp16.runtime.reference import ReferenceRunner
 from onnx_fp16.runtime.runner import Instrument, Runner
@@ -31,6 +33,7 @@ from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.targets import Target
 
 _Result = TypeVar("_Result")
+Feeds = Sequence[Callable[[], Feed]]
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class Backend:
         executor = replace(self.executor, shares_memory=shares_memory)
         return Runner(model, executor, self.target, self.scratch, seeds=seeds, instrument=instrument)
 
-    def load(self, file: Loaded, flow: Flow, source: ModelProto, feeds: Sequence[Callable[[], Feed]]) -> Loading:
+    def load(self, file: Loaded, flow: Flow, source: Flow, feeds: Feeds, probes: Feeds) -> Loading:
         """Show that the file loads and runs as it was written. `flow` has its model, and `source` is the fp32 one."""
         return load_as_written(
             file, flow, feeds[0](), replace(self.executor, as_deployed=True), self.target, self.scratch
@@ -138,14 +141,17 @@ class TensorRt(Backend):
     def last_runner(self) -> ExternalRunner | None:
         return engine.runner_on_gpu(self.tf32, self.scratch) if self.may_use_gpu else None
 
-    def load(self, file: Loaded, flow: Flow, source: ModelProto, feeds: Sequence[Callable[[], Feed]]) -> Loading:
+    def load(self, file: Loaded, flow: Flow, source: Flow, feeds: Feeds, probes: Feeds) -> Loading:
         # What onnxruntime would rewrite as it loads the file is no concern of TensorRT's.
         loading = load_as_written(file, flow, feeds[0](), self.executor, self.target, self.scratch)
         if loading.fault:
             return loading
         assert file.path
+        with self.open_reference(source.model) as reference:
+            smallest = smallest_feed(source, feeds[0](), reference.run)
+        profiles = profiles_of((feed() for feed in feeds), chain([smallest], (feed() for feed in probes)))
         try:
-            return replace(loading, engine=engine.build(file.path, source, (feed() for feed in feeds), self.scratch))
+            return replace(loading, engine=engine.build(file.path, source, profiles, self.scratch))
         except RunError as error:
             return Loading(fault=f"TensorRT builds no engine from the converted model: {error}.")
 

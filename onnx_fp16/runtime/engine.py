@@ -6,19 +6,18 @@ import importlib.metadata
 import json
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto
 
 from onnx_fp16 import environment
 from onnx_fp16.errors import InputError, RunError, warn
+from onnx_fp16.graph.flow import Flow
 from onnx_fp16.report import Engine
 from onnx_fp16.runtime.external import ExternalRunner
-from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.runtime.gpu import nvidia_gpu
+from onnx_fp16.runtime.profiles import Profile, size_inputs
 from onnx_fp16.runtime.providers import self_test
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import Scratch
@@ -26,44 +25,6 @@ from onnx_fp16.storage.writer import write
 
 _BUILDER = Path(__file__).with_name("engine_builder.py")
 _BUILD_SECONDS = 3600
-_MOST_SIZES = 16  # A longer tensor of integers is data, and not a shape.
-
-Bounds = list[list[int]]
-"""The least, the typical and the greatest."""
-
-
-@dataclass(frozen=True)
-class Profile:
-    """What TensorRT calls an optimisation profile."""
-
-    shapes: dict[str, Bounds]
-    values: dict[str, Bounds]
-    """For small integer inputs, which the model may use as sizes."""
-
-
-def _profiles_of(feeds: Iterable[Feed]) -> list[Profile]:
-    """One that spans all the feeds, and then one of the first feed alone.
-
-    The second is for axes that depend on each other, whose least sizes taken one by one may not fit together.
-    """
-    seen = []
-    for feed in feeds:
-        arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
-        small = {name for name, value in arrays.items() if value.dtype.kind in "iub" and value.size <= _MOST_SIZES}
-        shapes = {name: list(value.shape) for name, value in arrays.items()}
-        seen.append((shapes, {name: arrays[name].astype(np.int64).ravel().tolist() for name in small}))
-    spanning, first = (Profile(*map(_bounds, zip(*some, strict=True))) for some in (seen, seen[:1]))
-    return [spanning] if spanning == first else [spanning, first]
-
-
-def _bounds(by_feed: Sequence[dict[str, list[int]]]) -> dict[str, Bounds]:
-    """The typical figures all come from one feed of middling size, so that they fit together."""
-    typical = sorted(by_feed, key=lambda found: sum(map(sum, found.values())))[len(by_feed) // 2]
-    bounds = {}
-    for name, own in typical.items():
-        table = np.array([found[name] for found in by_feed if name in found and len(found[name]) == len(own)], np.int64)
-        bounds[name] = [table.min(axis=0).tolist(), own, table.max(axis=0).tolist()]
-    return bounds
 
 
 def builder_version() -> str | None:
@@ -74,22 +35,25 @@ def builder_version() -> str | None:
     return importlib.metadata.version(names["tensorrt_rtx_bindings"][0])
 
 
-def build(file: Path, source: ModelProto, feeds: Iterable[Feed], scratch: Scratch) -> Engine:
+def build(file: Path, source: Flow, profiles: Sequence[Profile], scratch: Scratch) -> Engine:
     """Build an engine if the builder is installed. Raises `RunError` if only the fp32 `source` would give one."""
-    profiles, version = _profiles_of(feeds), builder_version()
+    version = builder_version()
     built = _first_that_builds(file, profiles, scratch) if version else profiles[0]
     if isinstance(built, str):
-        write(source, in_fp32 := scratch.folder / "source.onnx")
+        write(source.model, in_fp32 := scratch.folder / "source.onnx")
         if isinstance(cause := _first_that_builds(in_fp32, profiles, scratch), str):
             raise InputError(f"TensorRT cannot take the model, even in fp32: {cause}.")
         raise RunError(built)
     varying = [
         value.name
-        for value in source.graph.input
+        for value in source.model.graph.input
         if any(axis.dim_value <= 0 for axis in value.type.tensor_type.shape.dim)
     ]
     shapes = {name: built.shapes[name] for name in varying if name in built.shapes}
-    return Engine(version and f"TensorRT for RTX {version}", shapes)
+    shapes |= {name: built.values[name] for name in size_inputs(source) if name in built.values}
+    # The parser renames an input that is also an output.
+    named = {"__" * (name in source.outputs) + name: bounds for name, bounds in shapes.items()}
+    return Engine(version and f"TensorRT for RTX {version}", named)
 
 
 def runner_on_gpu(tf32: bool, scratch: Scratch) -> ExternalRunner | None:

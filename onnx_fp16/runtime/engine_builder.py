@@ -47,6 +47,11 @@ class TensorRt:
             raise Refused(f"{node}{first.desc()}")
         self.inputs = [self.network.get_input(at) for at in range(self.network.num_inputs)]
 
+    @staticmethod
+    def own_name(name: str, known: Any) -> str:
+        """The parser puts two underscores before an input that is also an output."""
+        return name if name in known else name.removeprefix("__")
+
     def refusal(self) -> Refused:
         return Refused(self.errors[0] if self.errors else "it gave no reason")
 
@@ -55,9 +60,9 @@ class TensorRt:
         profile, settings = self.builder.create_optimization_profile(), self.builder.create_builder_config()
         for tensor in self.inputs:
             if tensor.is_shape_tensor:  # Its values are sizes, so the profile bounds those.
-                profile.set_shape_input(tensor.name, *ranges[tensor.name]["values"])
+                profile.set_shape_input(tensor.name, *ranges[self.own_name(tensor.name, ranges)]["values"])
             else:
-                profile.set_shape(tensor.name, *ranges[tensor.name]["shapes"])
+                profile.set_shape(tensor.name, *ranges[self.own_name(tensor.name, ranges)]["shapes"])
         settings.add_optimization_profile(profile)
         if not tf32:
             settings.clear_flag(self.trt.BuilderFlag.TF32)
@@ -69,10 +74,7 @@ def build(model: str, profiles: list[dict[str, Any]]) -> dict[str, Any]:
         library = TensorRt(model)
         for number, ranges in enumerate(profiles):
             if library.engine(ranges):
-                return {
-                    "profile": number,
-                    "size_inputs": [each.name for each in library.inputs if each.is_shape_tensor],
-                }
+                return {"profile": number}
         raise library.refusal()
     except Refused as error:
         return {"error": str(error)}
@@ -95,7 +97,10 @@ def run(model: str, feeds: Path, outputs: Path, tf32: bool) -> None:
     by_profile: dict[str, list[Path]] = {}
     for file in feeds.glob("*.npz"):
         with np.load(file) as feed:
-            ranges = {each.name: _only(feed[each.name], each.is_shape_tensor) for each in library.inputs}
+            ranges = {
+                each.name: _only(feed[library.own_name(each.name, feed)], each.is_shape_tensor)
+                for each in library.inputs
+            }
         by_profile.setdefault(json.dumps(ranges), []).append(file)
     whole = library.engine(_spanning([json.loads(profile) for profile in by_profile]), tf32)
     for profile, files in by_profile.items():
@@ -128,7 +133,9 @@ def _run_once(library: TensorRt, engine: Any, feed: dict[str, np.ndarray], call:
     names = [engine.get_tensor_name(at) for at in range(engine.num_io_tensors)]
     outputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
     arrays = {
-        name: feed[name].astype(trt.nptype(engine.get_tensor_dtype(name)), "C") for name in names if name not in outputs
+        name: feed[library.own_name(name, feed)].astype(trt.nptype(engine.get_tensor_dtype(name)), "C")
+        for name in names
+        if name not in outputs
     }
     shapes = {}
 

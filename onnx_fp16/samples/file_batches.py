@@ -14,7 +14,7 @@ from onnx_fp16.samples.readers import audio, images, tables, texts
 
 SUFFIXES: dict[Modality, tuple[str, ...]] = {"text": texts.SUFFIXES, "image": images.SUFFIXES, "audio": audio.SUFFIXES}
 
-_TEXTS_A_BATCH = 4
+TEXTS_A_BATCH = 4
 
 
 def file_batches(
@@ -33,8 +33,8 @@ def file_batches(
 
 def _text_batches(path: Path, preprocessor: Preprocessor, generates: bool) -> Iterator[Callable[[], Feed]]:
     examples = tables.read_texts(path)
-    for start in range(0, len(examples), _TEXTS_A_BATCH):
-        batch = examples[start : start + _TEXTS_A_BATCH]
+    for start in range(0, len(examples), TEXTS_A_BATCH):
+        batch = examples[start : start + TEXTS_A_BATCH]
         which = f"texts {start + 1} to {start + len(batch)}" if len(batch) > 1 else f"text {start + 1}"
         tokenise = partial(preprocessor.texts, batch, padding_side="left" if generates else None)
         yield partial(_traced, tokenise, Origin(f"{which} of {path}", str(path)))

@@ -8,12 +8,16 @@ a file names it. Its suffix says nothing.
 from __future__ import annotations
 
 import ast
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from onnx_fp16 import files
 from onnx_fp16.errors import InputError
+from onnx_fp16.storage import hub
 from onnx_fp16.storage.folder import ModelFolder
 
 _CONFIGS = """
@@ -118,3 +122,18 @@ def _named_by_code(path: Path) -> Iterator[str]:
             yield from (f"{module.replace('.', '/')}.py" for module in modules)
         elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).lower() == "vocab_files_names":
             yield from _texts([part.value for part in ast.walk(node.value) if isinstance(part, ast.Constant)])
+
+
+def named_after(graph: object) -> list[Path]:
+    """The settings that a program finds by the graph's own name, as Piper does `voice.onnx.json`."""
+    if not isinstance(graph, str | os.PathLike):
+        return []
+    if (name := os.fspath(graph)).startswith(hub.PREFIX):
+        with suppress(InputError):  # There is none, as a rule.
+            return [hub.local_path(f"{name}.json")]
+        return []
+    found = (Path(f"{name}{suffix}") for suffix in (".json", ".yaml", ".yml"))
+    return [file for file in found if os.path.isfile(file) and not _IS_OWN_REPORT(file)]  # noqa: PTH113
+
+
+_IS_OWN_REPORT = files.json_with("schema_version", "verdict")

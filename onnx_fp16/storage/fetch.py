@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from pathlib import Path
 
@@ -10,11 +11,12 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.progress import advance
 from onnx_fp16.storage import hub
 from onnx_fp16.storage.folder import INCOMPLETE, ModelFolder, is_fp32_graph, no_model
-from onnx_fp16.storage.reader import load
+from onnx_fp16.storage.reader import Loaded, load
 from onnx_fp16.storage.scratch import scratch_space
 
 _MODEL_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".onnx", ".ort", ".pb", ".pt", ".pth", ".bin", ".safetensors")
+_COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm")
 _SMALL_FILES = (
     *("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.jinja", "*.tiktoken", "*.codes", "*.tokenizer", "*.py"),
     *("LICENSE*", "NOTICE*"),
@@ -47,6 +49,31 @@ def open_converted(source: str) -> ModelFolder:
     if not path.is_dir():
         raise InputError(f"There is no file or folder {source}. A file on Hugging Face is {hub.PREFIX}OWNER/REPO/PATH.")
     return _whole(ModelFolder(path, source))
+
+
+def small_files_of(source: str) -> ModelFolder:
+    """The folder `source`, or else the Hugging Face model of that id without its weights."""
+    path = Path(source).expanduser()
+    if not path.is_dir():
+        try:
+            _check_id(source)
+            path, _ = hub.snapshot(source, None, _SMALL_FILES)
+        except InputError as error:
+            known = "yolo, imagenet, unit, a folder, a Hugging Face id or FILE.py:NAME"
+            raise InputError(f"--preprocess takes {known}, and {source!r} is none of these: {error}") from None
+    return ModelFolder(path, source)
+
+
+def folders_beside(file: Loaded) -> list[ModelFolder]:
+    """Where a graph's other files may be: it often lies in a subfolder called `onnx`."""
+    if not file.path:
+        return []
+    if file.name.startswith(hub.PREFIX):
+        address = hub.Address.parse(file.name)
+        above = posixpath.dirname(posixpath.dirname(address.path))
+        hub.snapshot(address.repository, address.revision, [posixpath.join(above, each) for each in _COMPANIONS])
+    beside = Path(os.path.abspath(file.path)).parent  # noqa: PTH100  # A hub file is a link into a store.
+    return [ModelFolder(path, str(path)) for path in (beside, beside.parent)]
 
 
 def _whole(folder: ModelFolder) -> ModelFolder:

@@ -1,6 +1,6 @@
 """NVIDIA's TensorRT, with a strongly typed network, in which the file decides every precision.
 
-The operators and their types follow the support matrix of TensorRT's ONNX parser, release 10.15.
+The operators and their types follow the support matrix of TensorRT's ONNX parser, release 11.0.
 
 TensorRT fuses attention and the like by itself, so only standard operators are written. It computes a normalisation's
 statistics in fp32. It may add up an fp16 product in fp16, unless the factors are cast to fp32 first. Tensor cores
@@ -27,18 +27,19 @@ _IN_BOTH_HALF_TYPES = ops(
     Elu Equal Erf Exp Expand EyeLike Flatten Floor Gather GatherElements GatherND Gelu Gemm GlobalAveragePool
     GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GroupNormalization GRU HardSigmoid HardSwish Hardmax Identity If
     ImageScaler InstanceNormalization IsInf IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax Loop LRN
-    LSTM LpNormalization LpPool MatMul Max MaxPool Mean MeanVarianceNormalization Min Mod Mul Neg OneHot Pad
+    LSTM LpNormalization LpPool MatMul Max MaxPool Mean Min Mod Mul Neg OneHot Pad
     ParametricSoftplus Pow PRelu QuantizeLinear RandomNormal RandomNormalLike RandomUniform RandomUniformLike Range
     Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
     ReduceSumSquare Relu Reshape Resize ReverseSequence RMSNormalization RNN RotaryEmbedding Round ScaledTanh Scan
     Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softmax Softplus Softsign
-    SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze
-    Upsample Where"""
+    SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu
+    Unsqueeze Upsample Where"""
 )
 _IN_FLOAT16_ONLY = ops(
     "BlackmanWindow DeformConv GridSample HammingWindow HannWindow Mish NonMaxSuppression NonZero RoiAlign"
 )
-_IN_NEITHER = ops("And DequantizeLinear Not Or STFT Xor")
+# The parser spells MeanVarianceNormalization with an fp32 term, so in a half type no engine builds.
+_IN_NEITHER = ops("And DequantizeLinear MeanVarianceNormalization Not Or STFT Xor")
 _OPERATORS = _IN_BOTH_HALF_TYPES | _IN_FLOAT16_ONLY | _IN_NEITHER
 
 _DATA_ALONE = {"Resize": ["T", "T1"], "LayerNormalization": ["T"]}
@@ -59,7 +60,8 @@ def target(half: HalfType) -> Target:
         refusal=_refusal,
         half_kernel=partial(_half_kernel, half),
         unstable=common.unstable_operators(half, "TensorRT"),
-        fusions=common.STANDARD_FUSIONS,
+        # The parser has RMSNormalization only from release 10.15 on, and TensorRT fuses the nodes by itself.
+        fusions=[fusion for fusion in common.STANDARD_FUSIONS if fusion.kind != "RMSNormalization"],
         half_sums=_HALF_SUMS if half is FLOAT16 else None,
         inner_rounding=standard.REDUCTIONS,
     )

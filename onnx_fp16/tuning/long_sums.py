@@ -15,7 +15,7 @@ from onnx_fp16.precision.plan import Findings, Keep
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.precision.rules.sums import sum_in_fp32
 from onnx_fp16.report.data import AIM
-from onnx_fp16.tuning.bisection import FOR_A_BARE_PASS, NO_WORSE, Bisection
+from onnx_fp16.tuning.bisection import BARELY, FOR_A_BARE_PASS, NO_WORSE, Bisection
 from onnx_fp16.tuning.partitions import Partition
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.trials import Goal, OutOfRuns, Trials
@@ -25,16 +25,21 @@ _WORTHWHILE = 1.5  # Unless fp32 arithmetic divides the error by this, that is n
 
 
 def shorten_sums(runner: PlanRunner, start: Measured) -> Findings:
-    """Halves all sums again and again. It treats all products alike, so it cannot fit the samples too closely."""
+    """It treats all products alike, so it cannot fit the samples too closely."""
     sums, best, lowest = runner.planner.facts.target.half_sums, start.findings, start.comparison.score
-    if not (sums and sums.longest and start.comparison.lacks_margin):
+    if not (sums and start.comparison.lacks_margin):
         return best
     trials = Trials(runner, start, Goal(AIM, 0.0, runner.planner.config.repair_runs))
     with suppress(OutOfRuns):
         for halvings in range(1, _HALVINGS + 1):
-            shorter = replace(best, longest_sum=min(sums.longest >> halvings, best.longest_sum or sums.longest))
+            shorter = best
+            if sums.longest and (longest := sums.longest >> halvings) < (best.longest_sum or sums.longest):
+                shorter = replace(best, longest_sum=longest)
             for findings in (shorter, _with_attention_in_fp32(trials, shorter)):
-                if lowest > AIM and (score := trials.score(findings)) * NO_WORSE < lowest:
+                if lowest <= AIM or findings == best:
+                    continue
+                score = trials.score(findings)
+                if score * NO_WORSE < lowest or score <= BARELY < lowest:
                     best, lowest = findings, score
     return best
 

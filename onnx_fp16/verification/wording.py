@@ -15,6 +15,9 @@ from onnx_fp16.verification.compare.error import Difference
 from onnx_fp16.verification.comparison import Comparison, Measurement
 from onnx_fp16.verification.sample import Sample
 
+LOOSEST_TOLERANCE = 0.2
+"""No higher one is ever suggested."""
+
 _LISTED_OUTPUTS, _LISTED_ROWS = 3, 10
 _BIN_EDGES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, math.inf)
 
@@ -116,7 +119,10 @@ def rows(comparison: Comparison) -> tuple[list[RowBin], list[RowError]]:
     return bins if worst else [], sorted(worst, key=lambda row: -row.score)[:_LISTED_ROWS]
 
 
-def checked_spans(comparison: Comparison) -> dict[str, str]:
+def checked_spans(comparison: Comparison, allows_misses: bool) -> dict[str, str]:
+    """A span starts from the samples, so there is none if those fail."""
+    if not allows_misses and any(not each.sample.is_derived for each in comparison.exceeded()):
+        return {}
     return spans.describe([(p.change, p not in comparison.missed) for p in _judged_probes(comparison) if p.change])
 
 
@@ -135,4 +141,6 @@ def _failed_outputs(comparison: Comparison) -> dict[str, Measurement]:
 def _tolerance_advice(needed: float) -> str:
     if not math.isfinite(needed):
         return "No tolerance would pass."
+    if rounded_up(needed) > LOOSEST_TOLERANCE:
+        return "No tolerance that still means anything would pass."
     return f"A tolerance of {rounded_up(needed):.1e} would pass."

@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
 
-from onnx_fp16 import InputError
+from onnx_fp16 import InputError, OptimizationConfig
+from onnx_fp16.graph.flow import Flow
+from onnx_fp16.interface import Interface
 from onnx_fp16.samples.given import read_samples
+from onnx_fp16.samples.recipes import Recipes
 from tests.kit import dense, normal, parse
 
 MODEL = parse("(float[N,3] x, int32[N] ids) => (float[N,3] y) { y = Gather(x, ids) }")
@@ -10,7 +13,10 @@ GOOD = {"x": normal(2, 3), "ids": np.int32([1, 0])}
 
 
 def read(source):
-    return [given.feed for given in read_samples(source, MODEL)]
+    return [
+        given.feed
+        for given in read_samples(source, MODEL, Recipes(lambda: Interface(Flow(MODEL)), OptimizationConfig()))
+    ]
 
 
 def test_feeds_files_and_folders_all_give_the_same(tmp_path):

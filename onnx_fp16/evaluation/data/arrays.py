@@ -14,7 +14,10 @@ from onnx_fp16.interface import Interface
 from onnx_fp16.runtime.feeds import as_array
 from onnx_fp16.samples.readers.npz import Rows, open_npz
 
-_TARGET_KEYS = {"labels": "labels", "label": "labels", "soft_labels": "soft_labels", "soft_label": "soft_labels"}
+_TARGET_KEYS = {
+    **dict.fromkeys(("labels", "label", "target", "targets", "y"), "labels"),
+    **dict.fromkeys(("soft_labels", "soft_label"), "soft_labels"),
+}
 
 
 def npz_batches(path: Path, interface: Interface, size: int) -> Iterator[Batch]:
@@ -25,6 +28,7 @@ def npz_batches(path: Path, interface: Interface, size: int) -> Iterator[Batch]:
 def split(values: Mapping[str, Any], interface: Interface, size: int, name: str | list[str]) -> Iterator[Batch]:
     """Batches of at most `size` rows. `name` is what messages call the whole, or each row."""
     keys = {key: _TARGET_KEYS.get(str(key).strip().lower()) for key in values}
+    keys |= {key: None for key in keys if key in interface.feedable and key in ("target", "targets", "y")}
     targets = {kind: as_rows(key, values[key]) for key, kind in keys.items() if kind}
     inputs = {
         key: as_rows(key, value) if key in interface.tensors else value

@@ -17,6 +17,7 @@ from onnx_fp16.evaluation.data.texts import text_batches
 from onnx_fp16.evaluation.subject import Subject
 from onnx_fp16.interface import Interface
 from onnx_fp16.runtime.feeds import as_array
+from onnx_fp16.samples.given import by_position, is_one_example
 from onnx_fp16.samples.readers.columns import Example, find_columns
 
 Item = Path | Example | dict[str, Any]
@@ -51,7 +52,12 @@ def _understood(item: Any, name: str, interface: Interface, options: Options) ->
     if isinstance(item, os.PathLike) or (isinstance(item, str) and item.lower().endswith(".npz")):
         return Path(item)
     labels = {}
-    if isinstance(item, tuple | list) and len(item) == 2:
+    if is_one_example(item) and len(interface.tensors) > 1:
+        item, given = by_position(item, interface)
+        labels = {} if given is None else {"labels": given}
+    elif isinstance(item, tuple | list) and len(item) == 1 and hasattr(item[0], "shape"):
+        item = item[0]
+    elif isinstance(item, tuple | list) and len(item) == 2:
         item, labels = item[0], {"labels": item[1]}
     if len(interface.tensors) == 1 and hasattr(item, "shape") and not isinstance(item, str):
         item = dict.fromkeys(interface.tensors, item)

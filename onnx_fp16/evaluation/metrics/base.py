@@ -23,6 +23,8 @@ class Metric(ABC):
     needs = Needs.LABELS
     higher_is_better = True
     on_embeddings = False
+    on_numbers = False
+    """Whether it takes the output as predicted numbers. A metric that is on neither takes it as classes."""
     takes_argument = False
     """As in `accuracy@5`."""
 

@@ -13,6 +13,7 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.evaluation.data.batch import Options
 from onnx_fp16.evaluation.metrics.base import Metric
 from onnx_fp16.evaluation.model_pair import Graphs
+from onnx_fp16.evaluation.result import WorstImage
 from onnx_fp16.evaluation.rows import Record
 from onnx_fp16.evaluation.subject import Subject
 from onnx_fp16.runtime.feeds import Feed
@@ -68,6 +69,10 @@ class Task(ABC):
         """How many rows of the latest case met NaN or an overflow."""
         return graphs.are_broken
 
+    def worst_image(self) -> WorstImage | None:
+        """Once all cases are answered: the one on which the precisions differ most, if that can be drawn."""
+        return None
+
     def as_change(self, record: Record) -> Record:
         """A record that changed, as the report lists it."""
         return {name: value for name, value in record.items() if name != "changed"}
@@ -104,7 +109,7 @@ class RowByRow(Task):
         return [record | {"changed": self.differs(answers["fp16"], answers["fp32"])} if len(answers) > 1 else record]
 
     def preprocessor(self, modality: Modality) -> Preprocessor:
-        found = self.subject.preprocessor(modality)
+        found = self.subject.recipes.preprocessor(modality)
         if found is None:
             what = "tokenizer" if modality == "text" else "preprocessor_config.json"
             raise InputError(f"This data needs the model's {what}, and {self.subject.name} has none beside it.")

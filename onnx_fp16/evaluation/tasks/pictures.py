@@ -9,9 +9,8 @@ import numpy as np
 
 from onnx_fp16 import files
 from onnx_fp16.errors import InputError
-from onnx_fp16.evaluation.data import metadata, open_data
-from onnx_fp16.evaluation.data.batch import Options
-from onnx_fp16.evaluation.data.images import images_in, preparation
+from onnx_fp16.evaluation.data import metadata, single_rows
+from onnx_fp16.evaluation.data.images import images_in
 from onnx_fp16.evaluation.metrics.base import Mean, Metric, Needs
 from onnx_fp16.evaluation.model_pair import Graphs
 from onnx_fp16.evaluation.subject import Subject
@@ -76,20 +75,14 @@ class _PictureTask(RowByRow):
     def read(self, data: Any) -> list[Case]:
         folder, named = path_of(data), self.options.columns.label
         if folder is None or not folder.is_dir() or npz_files(folder):
-            batches = open_data(data, self.subject, Options(1, self.options.columns)).batches
-            return [
-                Case(place, (batch.feed, row), None if batch.labels is None else batch.labels[row])
-                for batch in batches
-                for row, place in enumerate(batch.places)
-            ]
-        self._prepare = preparation(self.subject)
+            return [Case(*row) for row in single_rows(data, self.subject, self.options)]
         if not metadata.find(folder):
             return [Case(file.relative_to(folder).as_posix(), file) for file in images_in(folder, "**/*")]
         rows = metadata.rows(folder, [named] if named else _COLUMNS)
         return [Case(row.name, row.file, metadata.file_in(folder, row.value, row.name)) for row in rows]
 
     def answer(self, graphs: Graphs, case: Case) -> np.ndarray:
-        feed, row = (self._prepare(case.given), 0) if isinstance(case.given, Path) else case.given
+        feed, row = (self.subject.recipes.image(case.given)[0], 0) if isinstance(case.given, Path) else case.given
         values = np.asarray(graphs.model(feed_for(self.subject, feed))[self.output][row], np.float32)
         if values.ndim not in (2, 3):
             raise InputError(f"The output {self.output!r} is no picture. Choose another with --output-name.")

@@ -20,6 +20,7 @@ from onnx_fp16.graph.io import PAST, PRESENT, SWITCH
 from onnx_fp16.runtime.feeds import Feed
 
 _ENCODER_LENGTH = "encoder_sequence_length"
+_CACHED_ENCODER_LENGTH = "encoder_sequence_length_out"  # As optimum calls it.
 _NEW_LENGTH = "decoder_sequence_length"
 _PAST_LENGTH = "past_decoder_sequence_length"
 _SELF, _CROSS = ".decoder", ".encoder"
@@ -53,6 +54,9 @@ def _export_decoder(checkpoint: Checkpoint, model: Any, hidden: np.ndarray, mask
     grown = cache.cache_axes((name for name in stepped if _SELF in name), f"{_PAST_LENGTH} + {_NEW_LENGTH}")
     made = cache.cache_axes((PRESENT + name.removeprefix(PAST) for name in past if _CROSS in name), _ENCODER_LENGTH)
     merged = merge_decoders(trace(step, first_feed, axes | made).model, trace(step, later_feed, axes | grown).model)
+    for value in merged.graph.inputs:
+        if value.name in past and _CROSS in value.name:  # It is empty at first, and TensorRT equates axes of one name.
+            set_axes(value, {2: _CACHED_ENCODER_LENGTH})
     _free_unusual_head_size(merged, model.config.get_text_config(decoder=True).hidden_size)
 
     def reference(feed: Feed) -> Feed:

@@ -19,13 +19,16 @@ __all__ = ["render"]
 
 def render(report: Report | FolderReport) -> str:
     """The whole page. Its scripts only add search, zoom and read-outs to what is already there."""
+    return page("page.html", report=report, is_folder=isinstance(report, FolderReport))
+
+
+def page(template: str, **values: object) -> str:
     style, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     return (
         _environment()
-        .get_template("page.html")
+        .get_template(template)
         .render(
-            report=report,
-            is_folder=isinstance(report, FolderReport),
+            **values,
             style=Markup(style),
             script=Markup(script),
             policy=f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}",

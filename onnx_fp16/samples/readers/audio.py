@@ -13,15 +13,23 @@ from onnx_fp16.libraries import explained, require
 SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 
 
-def read_audio(path: Path, rate: int) -> np.ndarray:
-    """A sound file as a mono waveform at `rate` samples a second."""
+def read_waveform(path: Path) -> tuple[np.ndarray, int]:
+    """A sound file in mono within ±1, and its rate."""
     files.note_read(path)
-    require("Reading audio", "soundfile", "scipy")
+    require("Reading audio", "soundfile")
     import soundfile
-    from scipy.signal import resample_poly
 
     with explained(f"{path} could not be read as audio"):
-        channels, file_rate = soundfile.read(path, dtype="float32", always_2d=True)
+        channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
     if not len(channels):
         raise InputError(f"{path} holds no sound.")
-    return resample_poly(channels.mean(axis=1), rate, file_rate).astype(np.float32)
+    return channels.mean(axis=1), rate
+
+
+def read_audio(path: Path, rate: int) -> np.ndarray:
+    """The same at `rate` samples a second."""
+    require("Reading audio", "soundfile", "scipy")
+    from scipy.signal import resample_poly
+
+    wave, file_rate = read_waveform(path)
+    return resample_poly(wave, rate, file_rate).astype(np.float32)

@@ -23,7 +23,7 @@ _TEXTS = (
     ("query", "passage"),
     *((name,) for name in ("text", "texts", "sentence", "sentences", "review", "content", "prompt", "input")),
 )
-_LABELS = ("label", "labels", "class", "target", "category", "sentiment")
+LABELS = ("label", "labels", "class", "target", "category", "sentiment")
 _NUMBERING = re.compile(r".*id|idx|index|row|no|nr|number|unnamed\d*")
 _SOFT_LABELS = ("soft_labels", "soft_label")
 
@@ -90,7 +90,7 @@ def find_columns(names: Sequence[object], named: NamedColumns) -> Columns | None
     asked = [key(name) for name in (*named.texts, named.label) if name]
     if not set(asked) <= set(keys):
         return None
-    label = first([named.label]) if named.label else first(_LABELS, asked)
+    label = first([named.label]) if named.label else first(LABELS, asked)
     soft = first(_SOFT_LABELS)
     rest = [name for name in keys if name not in (label, soft)]
     choices = [tuple(map(key, texts)) for texts in ([named.texts] if named.texts else _TEXTS)]

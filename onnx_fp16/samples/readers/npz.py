@@ -127,3 +127,17 @@ def _left_on_disk(path: Path, streams: ExitStack) -> dict[str, Rows] | None:
                 for name in archive.namelist()
             }
     return None
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """It stays on disk until it is used."""
+    files.note_read(path)
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror or error}.") from None
+    except (ValueError, EOFError, TokenError) as error:
+        raise InputError(f"{path}: is not an array of numbers as numpy.save writes it: {error}") from None
+    if not isinstance(array, np.ndarray):
+        raise InputError(f"{path}: is an .npz archive. Rename it.")
+    return array

@@ -1,0 +1,1 @@
+"""A detector's outputs as objects: their layouts, suppressing and matching boxes, and drawing them."""
