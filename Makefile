@@ -21,9 +21,9 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-# Every one of onnx's node tests, and 1,000 damaged files, where `test` runs a seeded share.
+# Every one of onnx's node tests, 1,000 damaged files and 1,000 graphs of each fuzzer, where `test` runs a seeded share.
 test-all: install
-	ONNX_FP16_ALL_CASES=1 $(BIN)/pytest --capture no --quiet tests/conformance
+	ONNX_FP16_ALL_CASES=1 $(BIN)/pytest --capture no --quiet tests/conformance tests/fuzz
 
 # On a machine with an NVIDIA GPU. Once the environment and the models are there, it needs no network.
 test-gpu:

@@ -28,6 +28,18 @@ class Selection:
         """Nodes that passes leave alone."""
         return self.allowed | self.blocked.keys()
 
+    def following(self, before: ModelProto, after: ModelProto) -> Selection:
+        """Where one node has become several, of which the last has its output, all of them are selected."""
+        old = {name for graph in walk.graphs(before.graph) for name in walk.defined_names(graph)}
+        blocked, allowed = dict(self.blocked), set(self.allowed)
+        for node in reversed(list(walk.nodes(after.graph))):
+            new_inputs = [name for name in node.input if name and name not in old]
+            if walk.key(node) in blocked:
+                blocked |= dict.fromkeys(new_inputs, blocked[walk.key(node)])
+            elif walk.key(node) in allowed:
+                allowed.update(new_inputs)
+        return Selection(blocked, frozenset(allowed))
+
 
 def mark(model: ModelProto, config: OptimizationConfig) -> None:
     """Mark the listed nodes, with all that is inside them or that they call."""

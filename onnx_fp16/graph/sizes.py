@@ -76,7 +76,8 @@ class Sizes:
         """For the length of a slice that starts at 0, the end that it was given."""
         self._differences: dict[tuple[Dim, Dim], Dim] = {}
         """For a sum and one of its two terms, the other."""
-        self._attention_scores: set[str] = set()
+        self._negated: dict[str, Size] = {}
+        """The values that hold minus one size. They are not among the contents, since to a Reshape −1 means more."""
         self._stored = stored_tensors(model)
         self._small_tensors: dict[str, TensorProto] = {}
 
@@ -112,6 +113,15 @@ class Sizes:
                 content = self._content(node) if walk.key(node) not in self._protected else None
                 if content is not None and (array := np.asarray(content, object)).ndim <= 1 and array.size <= _LONGEST:
                     self.contents[node.output[0]] = array
+            self._note_negation(node)
+
+    def _note_negation(self, node: NodeProto) -> None:
+        op, source = walk.op(node), walk.input_at(node, 0)
+        if op == "Neg" and source in self.contents and self.contents[source].size == 1:
+            if isinstance(size := self.contents[source].item(), Size):
+                self._negated[node.output[0]] = size
+        elif op in ("Unsqueeze", "Reshape") and source in self._negated:
+            self._negated[node.output[0]] = self._negated[source]
 
     def _note_shape(self, value: str, shape: Iterable[Dim | str | None]) -> None:
         dims: list[Dim] = []
@@ -179,7 +189,7 @@ class Sizes:
     def _output_shapes(self, node: NodeProto) -> Sequence[_PartialShape | None]:
         op, inputs = walk.op(node), node.input
         if op in _BROADCASTING:
-            return [self._elementwise(node)]
+            return [reduce(self._broadcast, (self.shapes[name] for name in inputs))]
         if op == "MatMul" and min(len(self.shapes[name]) for name in inputs) > 1:
             return [self._product(node)]
         if op == "Reshape" and len(inputs) > 1 and inputs[1] in self.contents:
@@ -189,6 +199,8 @@ class Sizes:
             if op == "Expand":
                 return [self._broadcast(shape, given)]
             return [[self._combine("Mul", pair) for pair in zip(shape, given, strict=True)]]
+        if op == "ConstantOfShape" and inputs[0] in self.contents:
+            return [list(self.contents[inputs[0]].flat)]
         if op == "Range" and (length := self._range_length(node)):
             return [(length,)]
         if op == "Slice" and len(inputs) > 3 and inputs[3] in self.contents:
@@ -200,21 +212,8 @@ class Sizes:
             return [self._concatenated(node)]
         return shapes
 
-    def _elementwise(self, node: NodeProto) -> Dims:
-        scores = next((self.shapes[name] for name in node.input if name in self._attention_scores), None)
-        if not scores:
-            return reduce(self._broadcast, (self.shapes[name] for name in node.input))
-        # A mask fits its scores, however its sizes were computed, and even if they are unknown.
-        shape = reduce(self._broadcast, (self.shapes[name] for name in node.input if name in self.shapes))
-        if len(shape) != len(scores):
-            return shape
-        self._attention_scores.add(node.output[0])
-        return tuple(own if isinstance(own, Size) else size for own, size in zip(scores, shape, strict=True))
-
     def _product(self, node: NodeProto) -> Dims:
         left, right = (self.shapes[name] for name in node.input)
-        if len(left) == len(right) == 4:
-            self._attention_scores.add(node.output[0])
         return (*self._broadcast(left[:-2], right[:-2]), left[-2], right[-1])
 
     def _reshaped(self, node: NodeProto) -> _PartialShape:
@@ -246,7 +245,10 @@ class Sizes:
 
         shape: list[Dim | None] = list(self.shapes[node.input[0]])
         for at, axis in enumerate(self.contents[node.input[3]].flat):
-            shape[axis] = self._slice_length(shape[axis], bound(1, at), bound(2, at), bound(4, at))
+            start, end = bound(1, at), bound(2, at)
+            if node.input[1] in self._negated and isinstance(end, int) and end >= _TO_THE_END:
+                start, end = 0, self._negated[node.input[1]]  # The last so many are as many as the first so many.
+            shape[axis] = self._slice_length(shape[axis], start, end, bound(4, at))
         return shape
 
     def _slice_length(self, size: Dim | None, start: Dim | None, end: Dim | None, step: Dim | None) -> Dim | None:

@@ -82,15 +82,16 @@ def rewritten(workspace: Workspace, source: Source, without: Collection[str]) ->
         config = replace(config, half_io=[*config.half_io, *map(glob.escape, kept)])
 
     with workspace.stage("optimise"):
-        model = edit.copy(original.model)
+        model, selection = edit.copy(original.model), original.selection
         if config.opset:
             model = canonicalise(replace(source.loaded, model=raised(model, config.opset))).model
-        context = Context(model, original.selection.protected, workspace.scratch)
+            selection = selection.following(original.model, model)
+        context = Context(model, selection.protected, workspace.scratch)
         changes = run_passes(context, level)
         fusions = [fusion for fusion in target.fusions if fusion.level <= level and fusion.kind not in without]
         fused = fuse(context, fusions) if level else Fused()
     with workspace.stage("plan"):
-        planner = Planner(context.model, config, original.selection, target)
+        planner = Planner(context.model, config, selection, target)
     return Optimised(planner, changes, fused.counts, fused.declined, notes, None, StreamScales(), Findings())
 
 

@@ -92,7 +92,8 @@ def only_input(interface: Interface, array: Any, what: str) -> Feed:
     """An array as the feed of a model that has one input. One row gets its batch axis."""
     if len(interface.tensors) != 1:
         raise InputError(
-            f"{what} is one array, and the model takes {', '.join(interface.tensors)}. A sample must be a dict of them, or an .npz file."
+            f"{what} is one array, and the model takes {', '.join(interface.tensors)}. "
+            "A sample must be a dict of them, or an .npz file."
         )
     ((name, spec),) = interface.tensors.items()
     return {name: array[None] if array.ndim == len(spec.shape) - 1 else array}

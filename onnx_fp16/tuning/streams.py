@@ -162,7 +162,7 @@ class _Finder:
             return None
         stream.values.add(value)
         joined = []
-        if maker.op in _NORMS and value == maker.key:  # Its gain and its bias can take the factor.
+        if _ends_in_gain_and_bias(maker) and value == maker.key:  # Those two can take the factor.
             stream.steps[maker] = (*stream.steps.get(maker, ()), 1, 2)
         elif maker not in stream.steps:
             is_fed_large = through_layers and not self.large.isdisjoint(self.flow.computed(maker))
@@ -175,7 +175,7 @@ class _Finder:
             joined.append(maker)
 
         for reader in self.flow.readers.get(value, ()):
-            if reader.op in _NORMS and value not in reader.inputs[1:]:
+            if self._forgets_the_scale(reader) and value not in reader.inputs[1:]:
                 stream.steps[reader] = (0, *stream.steps.get(reader, ()))
             elif (norm := self.spelled_out.get(reader)) and norm.value == value:
                 stream.steps[reader] = tuple(at for at, name in enumerate(reader.inputs) if name == value)
@@ -194,6 +194,13 @@ class _Finder:
         read = [walk.input_at(step.node, at) for step in joined for at in stream.steps[step]]
         more = [name for name in read if name in self.large or self._is_private_layer_output(name, self.least_weight)]
         return more + [name for step in joined for name in _scaled_outputs(step)]
+
+    def _forgets_the_scale(self, step: Step) -> bool:
+        """A normalisation's result does, but the mean and the deviation that it may return beside that do not."""
+        statistics = filter(None, step.outputs[1:])
+        return step.op in _NORMS and not any(
+            name in self.flow.outputs or name in self.flow.readers for name in statistics
+        )
 
     def _is_private_layer_output(self, value: str, least_weight: float = _LEAST_WEIGHT) -> bool:
         step = self.flow.producer.get(value)
@@ -226,11 +233,17 @@ class _Finder:
             return None  # A second copy of the table would cost more than the casts do.
         if any(walk.attribute(step.node, fill) for fill in ("value", "extrapolation_value")):
             return None
+        if walk.attribute(step.node, "reduction") == b"mul":  # A scatter then has the factor twice in some elements.
+            return None
         if step.op in _ALL_DATA:
             return tuple(at for at, name in enumerate(step.inputs) if name in step.data)
         if step.op in _FIRST_INPUT or (step.op in ("Mul", "Div") and self.flow.is_constant(step.inputs[1])):
             return (0,)
         return (1,) if step.op == "Mul" and self.flow.is_constant(step.inputs[0]) else None
+
+
+def _ends_in_gain_and_bias(step: Step) -> bool:
+    return step.op in _NORMS and not walk.attribute(step.node, "activation")
 
 
 def _scaled_outputs(step: Step) -> list[str]:

@@ -1,4 +1,4 @@
-"""onnx's own node tests: whatever onnxruntime runs in fp32 must convert to a model that it runs.
+"""onnx's own node tests: whatever onnxruntime runs in fp32 must convert to a model that gives its values.
 
 A seeded quarter runs by default. ONNX_FP16_ALL_CASES=1 runs them all, and `-s` prints the counts.
 """
@@ -15,6 +15,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from onnx_fp16.graph.types import infer_types
+from onnx_fp16.graph.walk import all_nodes
 from onnx_fp16.runtime.feeds import arrays, declared_types, retyped
 from onnx_fp16.targets import CUDA
 from tests.kit import run
@@ -53,17 +54,37 @@ def is_valid(model):
     return True
 
 
+def is_random(model):
+    return any("Random" in node.op_type or node.op_type in ("Bernoulli", "Dropout") for node in all_nodes(model))
+
+
+def assert_same_values(outputs, expected):
+    """The CPU computes fp16 nodes in fp32, so this shows what the conversion means, and not how it rounds."""
+    for ours, theirs in zip(arrays(outputs), arrays(expected), strict=True):
+        assert ours.shape == theirs.shape, "another shape"
+        if theirs.dtype.kind != "f":
+            assert np.sum(ours != theirs) <= theirs.size / 50, "other values"
+            continue
+        ours, theirs = ours.astype(float), theirs.astype(float)
+        finite = np.isfinite(theirs)
+        np.testing.assert_array_equal(ours[~finite], theirs[~finite])
+        assert np.linalg.norm((ours - theirs)[finite]) <= 1e-2 * np.linalg.norm(theirs[finite]) + 1e-4, "other values"
+
+
 @pytest.mark.parametrize("keep_io_types", [True, False])
 def test_each_converts_to_a_valid_model_that_runs(runnable, convert, keep_io_types):
     problems, counts = [], Counter()
     for case, feed, expected in runnable:
         try:
             model, _ = convert(case.model, verify=False, keep_io_types=keep_io_types)
-            outputs = run(model, retyped(feed, declared_types(model)))
+            rounded = retyped(feed, declared_types(model))
+            outputs = run(model, rounded)
             assert is_valid(model) or not is_valid(case.model), "the checker refuses it"
             assert len(list(arrays(outputs))) == len(list(arrays(expected)))
             if keep_io_types:
                 assert [a.dtype for a in arrays(outputs)] == [a.dtype for a in arrays(expected)]
+            if not is_random(case.model):
+                assert_same_values(outputs, run(case.model, retyped(rounded, declared_types(case.model))))
             counts["converted"] += 1
             counts["with fp16"] += CUDA.half.tensor_type in infer_types(model).values()
         except Exception as error:

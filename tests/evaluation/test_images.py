@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from tests.evaluation.models import FP32
 from tests.kit import parse, save
 
 Image = pytest.importorskip("PIL.Image", reason="needs the export extra")
+UNIT = replace(FP32, preprocess="unit")
 
 
 def colour_model(folder, shape="N,3,4,4", axes=(2, 3), names=None):
@@ -32,13 +34,17 @@ def pictures(folder, names):
 @pytest.mark.parametrize("layout", [("N,3,4,4", (2, 3)), ("N,4,4,3", (1, 2)), ("N,3,H,W", (2, 3))])
 def test_folders_are_matched_with_class_names(tmp_path, layout):
     model = colour_model(tmp_path / "model", *layout, names=["red", "leaf green, lime", "blue"])
-    result = evaluate(model, pictures(tmp_path / "data", ["Red", "leaf_green", "blue"]), FP32)
+    result = evaluate(model, pictures(tmp_path / "data", ["Red", "leaf_green", "blue"]), UNIT)
     assert result.metrics["accuracy"]["fp32"] == 6 / 7
-    assert "only resized" in result.warnings[0]
+
+
+def test_the_scale_of_the_pixels_is_never_guessed(tmp_path):
+    with pytest.raises(InputError, match="--preprocess"):
+        evaluate(colour_model(tmp_path / "model"), pictures(tmp_path / "data", "abc"), FP32)
 
 
 def test_without_names_folders_count_alphabetically_and_it_is_said(tmp_path):
-    result = evaluate(colour_model(tmp_path / "model"), pictures(tmp_path / "data", "abc"), FP32)
+    result = evaluate(colour_model(tmp_path / "model"), pictures(tmp_path / "data", "abc"), UNIT)
     assert result.metrics["accuracy"]["fp32"] == 6 / 7
     assert "alphabetical" in result.warnings[-1]
 
@@ -57,7 +63,7 @@ def test_a_broken_image_is_named(tmp_path):
     data = pictures(tmp_path / "data", "012")
     (data / "1" / "cut.jpg").write_bytes(b"\xff\xd8")
     with pytest.raises(InputError, match=r"cut\.jpg"):
-        evaluate(colour_model(tmp_path / "model"), data, FP32)
+        evaluate(colour_model(tmp_path / "model"), data, UNIT)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -69,8 +75,8 @@ def test_sixteen_bit_images_are_scaled_as_their_eight_bit_copies_are(tmp_path, s
     for name, level in (("dark", 0.45), ("light", 0.55)):
         (tmp_path / "data" / name).mkdir(parents=True)
         Image.fromarray(np.full((4, 4), level * 65535).astype(np.uint16)).save(tmp_path / "data" / name / f"a.{suffix}")
-    assert evaluate(model, tmp_path / "data", FP32).metrics["accuracy"]["fp32"] == 1
+    assert evaluate(model, tmp_path / "data", UNIT).metrics["accuracy"]["fp32"] == 1
 
     Image.fromarray(np.ones((4, 4), np.float32)).save(tmp_path / "data" / "dark" / "depth.tif")
     with pytest.raises(InputError, match=r"depth\.tif"):
-        evaluate(model, tmp_path / "data", FP32)
+        evaluate(model, tmp_path / "data", UNIT)

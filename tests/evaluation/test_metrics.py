@@ -102,7 +102,7 @@ def test_cosine_and_neighbours_match_a_direct_count(convert):
 def test_copies_of_a_row_are_equally_good_neighbours():
     model = parse("(float[N,16] x) => (float[N,16] y) { y = MatMul(x, w) }", w=matrix(16, 16))
     found = evaluate(model, {"x": np.tile(normal(3, 16), (20, 1))}, UNCHECKED).metrics
-    assert (list(found), found["neighbours"]["fp16"]) == (["cosine", "neighbours"], 1)
+    assert (list(found), found["neighbours"]["fp16"]) == (["cosine", "neighbours", "relative_error"], 1)
 
 
 def test_an_embedding_that_overflows_is_near_nothing():

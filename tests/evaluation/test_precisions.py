@@ -70,8 +70,8 @@ def test_a_model_that_is_already_fp16_is_taken_as_it_is(convert, config):
     assert result.metrics["accuracy"]["fp16"] < 0.3
     beside = evaluate(half, DATA, config, reference=overflowing(), metrics="perplexity").metrics["perplexity"]
     assert beside["fp32"] == pytest.approx(np.exp(-log_softmax(LOGITS)[range(50), DATA["labels"]].mean()), rel=1e-6)
-    with pytest.raises(InputError, match="is fp16"):
-        evaluate(half, DATA, config, reference=half)
+    twice = evaluate(half, DATA, config, reference=half).metrics["accuracy"]
+    assert twice["fp32"] == twice["fp16"] < 0.3
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "kl", "perplexity"])
@@ -127,7 +127,7 @@ def test_the_command_shows_both_precisions_and_exits_1_only_past_max_drop(cli, f
 def test_the_command_writes_over_no_source(cli, files, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "kept.csv").write_text("mine")
-    for option, name in (("--report", "config.json"), ("--predictions", "kept.csv"), ("--report", "r.html")):
+    for option, name in (("--report", "config.json"), ("--predictions", "kept.csv"), ("--report", "r.docx")):
         status, _, err = cli(*files, option, tmp_path / name)
         assert status == 2 and name in err
     assert (tmp_path / "config.json").read_text() + (tmp_path / "kept.csv").read_text() == "{}mine"

@@ -102,7 +102,7 @@ def test_a_timm_model_needs_no_samples(tmp_path):
         (torch.relu, [], "samples is empty"),
         (torch.relu, [{"y": np.ones(3)}], r"does not fit Function.forward\(x\)"),
         (torch.relu, [np.ones(3), np.ones((3, 3))], "Sample 2 has x .*rank 2"),
-        (torch.relu, [{"x": "text"}], "array of numbers"),
+        (torch.relu, [{"x": object()}], "array of numbers"),
         (lambda x: x @ torch.ones(5, 5), [np.ones((2, 3))], r"does not run on inputs x \[2, 3\]"),
         (lambda x: x if x.sum() > 0 else -x, [np.ones((2, 3))], "torch could not export Function"),
         (lambda x: None, [np.ones((2, 3))], "returns no tensor"),

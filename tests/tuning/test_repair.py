@@ -82,7 +82,9 @@ def test_a_narrow_pass_whose_error_lies_in_its_layers_costs_one_run(convert):
 def test_without_repair_it_fails_and_writes_nothing(tmp_path):
     with pytest.raises(VerificationError) as raised:
         optimize(chain(CANCELLING), tmp_path / "out.onnx", OptimizationConfig(repair=False), samples=FEEDS)
-    assert (raised.value.report.first_bad_node, raised.value.report.output) == ("down", None)
+    # Neither of the two nodes that cancel helps alone, so neither is blamed.
+    assert (raised.value.report.first_bad_node, raised.value.report.output) == (None, None)
+    assert "--no-repair" in " ".join(raised.value.report.failures)
     assert list(tmp_path.iterdir()) == []
 
 

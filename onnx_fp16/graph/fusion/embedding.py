@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnx import NodeProto, TensorProto
+import numpy as np
+from onnx import NodeProto
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.fusion import skip_norm
@@ -31,7 +32,7 @@ def embed_layer_norm(view: View, node: NodeProto) -> bool:
     if len(lookups) != len(terms) or len(terms) not in (2, 3) or len(shape) != 3:
         return False
 
-    # Only the positions may be shared by the batch. They are always passed, so that too long a text still raises.
+    # Only the positions may be shared by the batch. They are always passed, so that they are looked up like any id.
     *others, positions = sorted(lookups, key=lambda lookup: lookup.shape != shape[:2])
     rows, length = positions.shape if len(positions.shape) == 2 else (0, 0)
     fits = rows in (1, shape[0]) and (length == shape[1] or view.sizes.is_at_most(length, shape[1]))
@@ -40,7 +41,12 @@ def embed_layer_norm(view: View, node: NodeProto) -> bool:
         return False
 
     def ids(lookup: _Lookup) -> str:
-        return view.build("Cast", lookup.ids, to=TensorProto.INT32)
+        """The fused kernel refuses a negative id, and on CUDA reads past its table for a large one.
+
+        Looking the id up among the rows' numbers treats both as Gather does, and is the cast to int32 too.
+        """
+        rows = np.arange(view.stored[lookup.table].dims[0], dtype=np.int32)
+        return view.build("Gather", view.store(rows, f"{lookup.table}_rows"), lookup.ids)
 
     words, *segments = others
     segment_ids, segment_table = (ids(segments[0]), segments[0].table) if segments else ("", "")

@@ -43,9 +43,15 @@ def find_scores(view: View, value: str, depth: int = _MAX_DEPTH) -> Scores | Non
         inner = find_scores(view, scaled[0], depth - 1)
         return replace(inner, scale=inner.scale * scaled[1]) if inner and not inner.terms else None
     for source, term in _masked(view, node):
-        if (inner := find_scores(view, source, depth - 1)) and view.shape(source) == view.shape(value):
+        if (inner := find_scores(view, source, depth - 1)) and _keeps_the_shape(view, source, value):
             return replace(inner, terms=(*inner.terms, term))
     return None
+
+
+def _keeps_the_shape(view: View, scores: str, masked: str) -> bool:
+    """The keys' axis needs no proof: if a mask widened that, the product with the values would raise."""
+    before, after = view.shape(scores), view.shape(masked)
+    return before is not None and after is not None and before[:-1] == after[:-1]
 
 
 def scaled_value(view: View, node: NodeProto | None) -> tuple[str, float] | None:
