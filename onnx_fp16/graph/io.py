@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
@@ -17,6 +17,7 @@ PAST, PRESENT = "past_key_values", "present"
 SWITCH = "use_cache_branch"
 """The input that chooses a branch of a merged decoder."""
 
+_FEWEST_LISTED, _LISTED_SHARE = 10, 0.9
 _CACHE_WORD = re.compile(r"(past|present)(_key_values?)?", re.IGNORECASE)
 _CACHES_OF_ATTENTION = {
     "Attention": {4: 1, 5: 2},
@@ -45,6 +46,15 @@ def required_inputs(model: ModelProto) -> list[ValueInfoProto]:
     stored = {tensor.name for tensor in model.graph.initializer}
     stored |= {sparse.values.name for sparse in model.graph.sparse_initializer}
     return [value for value in model.graph.input if value.name not in stored]
+
+
+def listed_weights(model: ModelProto) -> list[str]:
+    """The float initializers among the inputs, if so many are listed that an old exporter did it, and no author."""
+    names = {value.name for value in feedable_inputs(model)}
+    listed = [tensor for tensor in model.graph.initializer if tensor.name in names]
+    if len(listed) < max(_FEWEST_LISTED, _LISTED_SHARE * len(model.graph.initializer)):
+        return []
+    return [tensor.name for tensor in listed if tensor.data_type == TensorProto.FLOAT]
 
 
 def cache_pairs(flow: Flow) -> dict[str, str]:

@@ -48,4 +48,11 @@ DATA_INPUTS: dict[str, tuple[int, ...]] = {
 
 SUMS = ops("ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp CumSum")
 
-QUANTISERS = ops("QuantizeLinear DequantizeLinear ms.QuantizeLinear ms.DequantizeLinear")
+DEQUANTISERS = ops("DequantizeLinear ms.DequantizeLinear")
+QUANTISERS = ops("QuantizeLinear ms.QuantizeLinear DynamicQuantizeLinear")
+
+INTEGER_MATRIX = ops(
+    """MatMulInteger ConvInteger QLinearMatMul QLinearConv ms.QGemm ms.QAttention ms.MatMulIntegerToFloat
+    ms.DynamicQuantizeMatMul ms.DynamicQuantizeLSTM"""
+)
+"""The products that quantise both of their factors."""

@@ -68,6 +68,8 @@ class Input:
     """For ids that the graph makes its own mask from, the id that it leaves out."""
     choices: tuple[int, ...] = ()
     """The constants that the graph compares it with."""
+    compared_range: tuple[float, float, float] | None = None
+    """For a float, the least, the middle and the greatest stored value that the graph compares it with."""
     hints: dict[int, int] = field(default_factory=dict)
     """Sizes of dynamic axes that a weight dictates."""
     full_scale: float | None = None
@@ -123,6 +125,7 @@ def describe_input(flow: Flow, value: ValueInfoProto, cached: Collection[str], d
         is_sequence="seq(" in spelled,
         rows=uses.table_rows(flow, name) if dtype.kind in "iu" else 0,
         choices=uses.compared_constants(flow, name) if dtype.kind in "iu" else (),
+        compared_range=uses.compared_range(flow, name) if dtype.kind == "f" else None,
         hints=uses.dictated_sizes(flow, name, len(shape)),
         full_scale=uses.full_scale(flow, name),
         window=uses.longest_window(flow, name),

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 from onnx import TensorProto
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import COMPARISONS, MOVES, PRODUCTS, ops
+from onnx_fp16.storage import tensors
 
 _ARITHMETIC = ops("Add Sub Mul Div")
 _KEEPING_THE_SHAPE = _ARITHMETIC | ops("Cast Identity Clip Relu Sqrt Neg Abs Tanh Sigmoid Dropout")
@@ -29,6 +31,18 @@ def compared_constants(flow: Flow, name: str) -> tuple[int, ...]:
     comparisons = [step for step, _ in _uses(flow, name, MOVES | {"Cast"}) if step.op == "Equal"]
     constants = (flow.scalar(operand) for step in comparisons for operand in step.inputs)
     return tuple(dict.fromkeys(int(constant) for constant in constants if constant is not None))
+
+
+def compared_range(flow: Flow, name: str) -> tuple[float, float, float] | None:
+    """The least, the middle and the greatest of the stored values that the input is held against."""
+    for step, value in _uses(flow, name, MOVES | {"Cast"}):
+        others = set(step.inputs) - {value} if step.op in COMPARISONS - {"Equal"} else ()
+        moved = (source for each in flow.upstream(others, lambda each: each.op in MOVES) for source in each.data)
+        for other in filter(flow.is_constant, (*others, *moved)):
+            values = tensors.to_array(flow.stored[other].tensor)
+            if (ordered := np.sort(values[np.isfinite(values)], axis=None)).size:
+                return float(ordered[0]), float(ordered[ordered.size // 2]), float(ordered[-1])
+    return None
 
 
 def pad_id(flow: Flow, ids: str) -> int | None:

@@ -54,6 +54,7 @@ class Contents:
     split_work_share: float = 0.0
     loaded_bytes: int = 0
     """What the weights take once a runtime has widened those that fp32 nodes read."""
+    quantised_work_share: float = 0.0
 
     @property
     def fp32_weights(self) -> list[str]:
@@ -147,6 +148,11 @@ def _judged(verdict: Verdict, comparison: Comparison, config: OptimizationConfig
         failures += wording.beyond_tolerance(comparison)
     elif not any(found.shown for found in wording.judged(comparison)):
         failures.append(NOTHING_SHOWN)
+    elif comparison.evidence.saturated:
+        failures.append(
+            f"Nothing was shown of {comparison.evidence.saturated[0]!r}: every synthetic sample drives it to the same "
+            "limit, where no error shows. Give real inputs with --samples."
+        )
     failures += [rate_failure] if rate_failure else []
     return replace(verdict, comparison=comparison, failures=failures, unseen=unseen, allows_misses=allows_misses)
 
@@ -208,6 +214,7 @@ def _contents(flow: Flow, half: HalfType, judge: Judge | None) -> Contents:
         measured,
         added,
         census.loaded_bytes(flow, half),
+        work.quantised_share(flow, by_step, half),
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from onnx_fp16.errors import warn
 from onnx_fp16.graph import edit
 from onnx_fp16.graph.canonical import canonicalise
+from onnx_fp16.graph.flow import Step
 from onnx_fp16.graph.fusion import Fused, fuse
 from onnx_fp16.graph.opset import raised
 from onnx_fp16.graph.optimise import run_passes
@@ -42,6 +43,13 @@ class Optimised:
     streams: StreamScales
     findings: Findings
     """What follows from the ranges."""
+
+    @property
+    def idle_steps(self) -> list[Step]:
+        """Those in a branch that no sample takes."""
+        flow, ranges = self.planner.flow, self.ranges
+        inner = (step for step in self.planner.steps if step.writes and flow.home[step.key] is not flow.model.graph)
+        return [] if ranges is None else [step for step in inner if not any(p.value in ranges for p in step.writes)]
 
 
 def optimise(workspace: Workspace, source: Source, judge: Judge | None, without: Collection[str] = ()) -> Optimised:

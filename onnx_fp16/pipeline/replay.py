@@ -68,7 +68,9 @@ def record(source: Source, candidate: Candidate, config: OptimizationConfig) -> 
 
 
 def replay(workspace: Workspace, source: Source, saved: GraphPlan) -> Candidate:
-    if difference := first_difference(saved.fingerprint, fingerprint(source.canonical.model)):
+    unlisted = tuple(f"input {name} " for name in source.unlisted)  # A plan of 0.2.0 has these among the inputs.
+    planned = [line for line in saved.fingerprint if not line.startswith(unlisted)]
+    if difference := first_difference(planned, fingerprint(source.canonical.model)):
         raise InputError(f"The plan was made for another graph: {difference}.")
     graph = _graph(workspace, source, saved)
     planner = graph.planner

@@ -32,7 +32,12 @@ def of_conversion(
     config, graph, plan, result = workspace.config, candidate.graph, candidate.plan, verdict.flow
     facts = graph.planner.facts
     with workspace.stage("report"):
-        if config.fp16 and result:
+        if config.fp16 and facts.has_nothing_to_gain:
+            warn(
+                f"There is nothing to gain from {facts.half.label}: every product of this model computes in integers, "
+                "and few of its weights are floats. Ship it as it is, or convert the model that it was quantised from."
+            )
+        elif config.fp16 and result:
             _warn_of_small_shares(workspace, verdict.contents)
         report = _of_verdict(workspace, source, verdict, diagnosis)
         notes = [*graph.notes, *report.notes]
@@ -88,6 +93,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         fp16_weight_share=contents.stored_share,
         widened_weight_share=contents.widened_share,
         fp16_flop_share=contents.work_share,
+        quantised_flop_share=contents.quantised_work_share,
         split_flop_share=contents.split_work_share,
         casts_added=0,
         runtime={"version": None, "device": None},
@@ -164,10 +170,7 @@ def _digests(source: Source, evidence: Evidence, verdict: Verdict) -> dict[str, 
 
 def _unchecked_notes(graph: Optimised) -> list[str]:
     """Nodes in a branch that no sample takes were converted on trust."""
-    ranges = graph.ranges
-    if ranges is None:
-        return []
-    idle = [step for step in graph.planner.steps if step.writes and not any(p.value in ranges for p in step.writes)]
+    idle = graph.idle_steps
     if not idle:
         return []
     return [f"{len(idle)} nodes, such as {walk.label(idle[0].node)!r}, got no values and are unchecked."]

@@ -18,7 +18,7 @@ from onnx_fp16.report.text import rounded_up, share_text
 from onnx_fp16.tuning.bisection import BARELY, NO_WORSE
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
-from onnx_fp16.tuning.repair import repair, with_shorter_sums
+from onnx_fp16.tuning.repair import first_aid, repair
 from onnx_fp16.verification.comparison import Comparison
 from onnx_fp16.verification.holdout import count_rows
 from onnx_fp16.verification.judge import Judge
@@ -171,12 +171,12 @@ class Search:
 
     def _repaired(self, judge: Judge, wants_margin: bool, candidate: Candidate) -> Candidate:
         config = self._workspace.config
-        if not (config.repair and config.fp16):
+        if not (config.repair and config.fp16) or candidate.graph.planner.facts.has_nothing_to_gain:
             return candidate
         assert candidate.comparison
         if not candidate.comparison.lacks_margin and not candidate.comparison.missed:
             return candidate
-        candidate = self._mended(judge, candidate, with_shorter_sums)
+        candidate = self._mended(judge, candidate, first_aid)
         assert candidate.comparison
         is_doubtful = candidate.comparison.is_unsafe or candidate.comparison.score > BARELY
         is_second_look = judge.backend.for_search is not judge.backend  # The first has had its chance to make rows.
@@ -185,7 +185,7 @@ class Search:
             and (candidate.comparison.is_unsafe or not is_second_look)
             and (more := self._with_made_rows(judge)) is not judge
         ):
-            judge, candidate = more, self._measured(more, candidate)
+            judge, candidate = more, self._measured_on_made_rows(more, candidate)
         if candidate.findings is candidate.graph.findings:
             self._unrepaired = candidate
         return self._mended(judge, candidate, partial(repair, wants_margin=wants_margin))
@@ -197,7 +197,8 @@ class Search:
         workspace, planner = self._workspace, candidate.graph.planner
         start = Measured(candidate.findings, candidate.comparison)
         for_trials = partial(apply, workspace, only_marks_splits=judge.backend.is_simulated)
-        with workspace.stage("repair"), closing(PlanRunner(planner, judge, for_trials, self._deadline)) as runner:
+        runner = PlanRunner(planner, judge, for_trials, self._deadline, frozenset(candidate.graph.idle_steps))
+        with workspace.stage("repair"), closing(runner):
             best = mend(runner, start)
         self.runs += runner.trials
         if best is start:
@@ -222,6 +223,15 @@ class Search:
         with self._workspace.stage("verify"):
             model = apply(self._workspace, candidate.graph.planner.flow.model, candidate.plan)
             return replace(candidate, comparison=judge.compare_on_everything(model))
+
+    def _measured_on_made_rows(self, judge: Judge, candidate: Candidate) -> Candidate:
+        assert candidate.comparison
+        if candidate.comparison.fault:
+            return self._measured(judge, candidate)
+        new = [sample for sample in judge.evidence.samples if sample not in candidate.comparison.by_sample]
+        with self._workspace.stage("verify"):
+            model = apply(self._workspace, candidate.graph.planner.flow.model, candidate.plan)
+            return replace(candidate, comparison=candidate.comparison.with_more(judge.compare(model, new)))
 
     @property
     def _all_rewrites(self) -> list[str]:

@@ -9,11 +9,12 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnx_fp16.config import OptimizationConfig, refuse_unknown_names
+from onnx_fp16.config import OptimizationConfig, by_glob, refuse_unknown_names
 from onnx_fp16.errors import InputError, warn
 from onnx_fp16.graph import edit
 from onnx_fp16.graph.canonical import Canonical, canonicalise
 from onnx_fp16.graph.flow import Flow
+from onnx_fp16.graph.io import listed_weights
 from onnx_fp16.graph.outputs import keep_outputs
 from onnx_fp16.graph.types import infer_types, spell
 from onnx_fp16.pipeline.torch_sources import as_onnx
@@ -46,6 +47,8 @@ class Source:
     """The inputs and outputs that had the half type before the model was widened."""
     notes: tuple[str, ...] = ()
     is_widened: bool = False
+    unlisted: frozenset[str] = frozenset()
+    """The weights that the file lists as inputs, and `canonical` does not."""
 
 
 def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> Source:
@@ -56,7 +59,8 @@ def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> So
         loaded = model if isinstance(model, Loaded) else load(model, workspace.scratch)
         source = (widened(workspace, loaded, config) if config.reconvert else None) or as_it_is(loaded, config)
         _refuse_other_half_types(workspace, source)
-        source = prepared(workspace, replace(source, sample_files=named), samples if config.verify else None)
+        needs_samples = config.verify or listed_weights(source.canonical.model)  # They may feed such a weight.
+        source = prepared(workspace, replace(source, sample_files=named), samples if needs_samples else None)
     if cause := workspace.target.refusal(source.canonical.model):
         raise InputError(f"{workspace.target.label} cannot take {loaded.name}: {cause}.")
     return source
@@ -84,12 +88,24 @@ def prepared(workspace: Workspace, source: Source, samples: SampleSource | None)
     for given in () if samples is None else read_samples(samples, canonical.model, recipes, unused_inputs):
         feeds.append((given.origin, OnDisk(given.feed, workspace.scratch)))
         files += [Path(given.origin.file)] if given.origin.file else []
+    source = replace(source, canonical=canonical, samples=feeds, sample_files=list(dict.fromkeys(files)))
+    return _without_listed_weights(replace(source, notes=(*source.notes, *recipes.notes)), config)
+
+
+def _without_listed_weights(source: Source, config: OptimizationConfig) -> Source:
+    fed = {name for _, feed in source.samples for name in feed.names}
+    listed = listed_weights(source.canonical.model)
+    weights = frozenset(name for name in listed if name not in fed and not by_glob(config.input_roles, name, ""))
+    if not weights:
+        return source
+    model = edit.copy(source.canonical.model)
+    edit.retain(model.graph.input, lambda value: value.name not in weights)
+    note = (
+        f"The source lists nearly every stored tensor as an input. {len(weights)} of them, such as {min(weights)!r}, "
+        "were taken for weights, which cannot be fed. To keep one as an input, give --input-role NAME=data."
+    )
     return replace(
-        source,
-        canonical=canonical,
-        samples=feeds,
-        sample_files=list(dict.fromkeys(files)),
-        notes=(*source.notes, *recipes.notes),
+        source, canonical=replace(source.canonical, model=model), unlisted=weights, notes=(*source.notes, note)
     )
 
 

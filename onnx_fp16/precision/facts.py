@@ -11,10 +11,16 @@ from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import LOOKUPS, MATRIX, MOVES
 from onnx_fp16.graph.shapes import Shape, certain_shapes
 from onnx_fp16.precision.flexible import Flexible, find_flexible
+from onnx_fp16.precision.quantised import Quantised
 from onnx_fp16.progress import advance
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.stats import Stats, measure
 from onnx_fp16.targets import Target, accumulation
+
+FEW_WEIGHTS = 1023
+"""Elements. More are worth a Cast to hold in the half type."""
+
+_WORTH_HALVING = 0.1  # Of a model's bytes.
 
 
 class Facts:
@@ -62,6 +68,19 @@ class Facts:
         counted = self.target.half_sums.operators & (accumulation.PRODUCTS | accumulation.POOLS)
         return {step: accumulation.terms(step.node, self.shapes) for step in self.flow.steps if step.op in counted}
 
+    @cached_property
+    def quantised(self) -> Quantised:
+        return Quantised(self.flow)
+
+    @cached_property
+    def has_nothing_to_gain(self) -> bool:
+        """Whether every product computes in integers, and the floats that are left are a small part of the file."""
+        on_a_grid = set(self.quantised.on_a_grid)
+        if not on_a_grid or any(step.op in MATRIX and step not in on_a_grid for step in self.flow.steps):
+            return False
+        in_floats = sum(map(tensors.byte_size, self.constants.values()))
+        return in_floats < _WORTH_HALVING * sum(tensors.byte_size(each.tensor) for each in self.flow.stored.values())
+
     def kernel_fault(self, step: Step) -> str | None:
         """How the target's kernel for the step fails in the half type, if it does."""
         return self.target.broken[step.op](step, self.shapes) if step.op in self.target.broken else None
@@ -100,6 +119,10 @@ class Facts:
         """Whether the step applies learned weights."""
         looks_up = step.op in LOOKUPS or step.op == "com.microsoft.EmbedLayerNormalization"
         return (step.op in MATRIX or looks_up) and not self.weights.isdisjoint(step.data)
+
+    def is_small_lookup(self, step: Step) -> bool:
+        table = step.inputs[0] if step.op in LOOKUPS else ""
+        return table in self.constants and self.flow.is_constant(table) and self.flow.stored[table].size <= FEW_WEIGHTS
 
     def is_plain_arithmetic(self, step: Step) -> bool:
         """Whether the step computes floats from inputs, sizes and constants, before any learned weight comes in."""

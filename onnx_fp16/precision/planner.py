@@ -24,6 +24,7 @@ from onnx_fp16.precision.plan import Findings, Keep, Plan, Rescale
 from onnx_fp16.precision.regions import join_regions
 from onnx_fp16.precision.rules import apply_rules
 from onnx_fp16.precision.rules.kernels import with_broken_kernel
+from onnx_fp16.precision.rules.quantisation import RULE as QUANTISATION
 from onnx_fp16.precision.split_products import assumes_tf32, can_be_split
 from onnx_fp16.precision.weights import half_tensors, is_strict, splittable
 from onnx_fp16.targets import Target
@@ -54,7 +55,9 @@ class Planner:
         """Empty unless the file is to run with TF32."""
         if not assumes_tf32(self.config, self.facts.target):
             return frozenset()
-        return frozenset(step.key for step in self.steps if can_be_split(step))
+        return frozenset(
+            step.key for step in self.steps if can_be_split(step) and step not in self.facts.quantised.products
+        )
 
     @cached_property
     def extremes(self) -> list[Extreme]:
@@ -71,7 +74,7 @@ class Planner:
         if not self.config.fp16:
             return self.by_settings
         kept = self._by_rule | self.by_settings
-        return kept | self._unless_allowed(mixed.islands(self.facts, kept))
+        return self._with_whole_patterns(kept | self._unless_allowed(mixed.islands(self.facts, kept)))
 
     @cached_property
     def by_settings(self) -> dict[str, Keep]:
@@ -91,7 +94,7 @@ class Planner:
                 kept[key] = keep
             if keep.all_digits or (key in self.static and self.static[key].all_digits):
                 kept[key] = replace(kept[key], all_digits=True)
-        kept |= self._masks_beside_fp32(kept, findings)
+        kept = self._with_whole_patterns(kept | self._masks_beside_fp32(kept, findings))
         rescaled = {key: rescale for key, rescale in findings.rescaled.items() if key not in kept}
         if join:
             kept |= join_regions(self.facts, kept, rescaled, self.allowed, self.half_io)
@@ -102,7 +105,18 @@ class Planner:
         if not (sums and sums.longest):
             return {}
         free = (step for step in self.facts.terms if step in self.facts.flexible and step.key not in self.allowed)
-        return {step.key: parts_for(self.facts, step, longest or sums.longest) for step in free}
+        splittable = (step for step in free if step not in self.facts.quantised.products)
+        return {step.key: parts_for(self.facts, step, longest or sums.longest) for step in splittable}
+
+    def _with_whole_patterns(self, kept: dict[str, Keep]) -> dict[str, Keep]:
+        """A Cast between a DequantizeLinear and its product would keep the runtime from fusing the two."""
+        keep = Keep(QUANTISATION, "a quantised weight and its product stay together in fp32", exact=True)
+        for dequantiser, pattern in self.facts.quantised.weights.items():
+            steps = [dequantiser, *pattern]
+            if pattern and any(step.key in kept or step not in self.facts.flexible for step in steps):
+                whole = {step.key: kept.get(step.key, keep) for step in steps if step in self.facts.flexible}
+                kept |= self._unless_allowed({key: replace(each, exact=True) for key, each in whole.items()})
+        return kept
 
     def replay(self, kept: Mapping[str, Keep], rescaled: Mapping[str, Rescale], parts: Mapping[str, int]) -> Plan:
         """The plan with these decisions, unless the settings say otherwise, or a weight or a kernel would fail."""
@@ -129,7 +143,8 @@ class Planner:
         """Decide how each tensor is stored, which follows from where each step computes."""
         saturated = self._saturated(kept)
         stored = half_tensors(self.facts, self.config, kept, saturated, self.half_io, self.selection.blocked)
-        split = frozenset(self._needed_exactly(kept) - saturated.keys() if is_strict(self.config) else ())
+        exact = self._needed_exactly(kept) if is_strict(self.config) else self._small_exact_tables(kept)
+        split = frozenset(exact - saturated.keys())
         stored = {name: shift for name, shift in stored.items() if name not in split}
         # Reading rows of a half-precision table and widening those gives the same, and never widens the table.
         for step in self.steps:
@@ -147,6 +162,14 @@ class Planner:
             step for step in self.steps if step.key in keys and walk.key(step.node) not in self.selection.blocked
         ]
         return splittable(self.facts, readers)
+
+    def _small_exact_tables(self, kept: Mapping[str, Keep]) -> set[str]:
+        """In parts, such a table keeps its digits, costs nothing, and leaves no fp32 weight in the file."""
+        if not self.config.fp16 or self.config.weights_precision:
+            return set()
+        exact = [step for step in self.steps if step.key in kept and kept[step.key].exact]
+        chosen = (step for step in exact if kept[step.key].rule not in (BLOCKED, QUANTISATION))
+        return splittable(self.facts, [step for step in chosen if self.facts.is_small_lookup(step)])
 
     def _unless_allowed(self, kept: Mapping[str, Keep]) -> dict[str, Keep]:
         return {key: keep for key, keep in kept.items() if key not in self.allowed}

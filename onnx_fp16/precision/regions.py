@@ -11,10 +11,8 @@ from collections.abc import Collection, Mapping
 
 from onnx_fp16.graph.flow import Flow, Port, Step
 from onnx_fp16.graph.operators import CONTROL, MATRIX, SIZES
-from onnx_fp16.precision.facts import Facts
+from onnx_fp16.precision.facts import FEW_WEIGHTS, Facts
 from onnx_fp16.precision.plan import Keep
-
-_CHEAP_WEIGHTS = 1023  # Elements. More are worth a Cast to hold in the half type.
 
 
 def reads_any_precision(step: Step) -> bool:
@@ -78,11 +76,11 @@ def join_regions(
 
 
 def _is_cheap(facts: Facts, step: Step) -> bool:
-    if step.op in MATRIX or step.op in CONTROL or facts.is_layer(step):
+    if step.op in MATRIX or step.op in CONTROL or facts.is_layer(step) or step in facts.quantised.weights:
         return False
     if reads_any_precision(step) or facts.widens(step):
         return False
-    return _largest_weight(facts.flow, step) <= _CHEAP_WEIGHTS
+    return _largest_weight(facts.flow, step) <= FEW_WEIGHTS
 
 
 def _largest_weight(flow: Flow, step: Step) -> int:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow, Step
-from onnx_fp16.graph.operators import MATRIX
+from onnx_fp16.graph.operators import INTEGER_MATRIX, MATRIX
 from onnx_fp16.graph.shapes import Shape, likely_shapes
+from onnx_fp16.precision.quantised import Quantised
 from onnx_fp16.precision.split_products import is_correction
 from onnx_fp16.targets import HalfType
 
@@ -26,7 +27,11 @@ class Extent(NamedTuple):
 
 
 def matrix_steps(flow: Flow, half: HalfType) -> list[Step]:
-    return [step for step in flow.steps if step.op in MATRIX and (step.reads or in_half(flow, step, half))]
+    return [
+        step
+        for step in flow.steps
+        if step.op in INTEGER_MATRIX or (step.op in MATRIX and (step.reads or in_half(flow, step, half)))
+    ]
 
 
 def in_half(flow: Flow, step: Step, half: HalfType) -> bool:
@@ -35,22 +40,23 @@ def in_half(flow: Flow, step: Step, half: HalfType) -> bool:
 
 def operands(step: Step) -> list[str]:
     """The values whose extents `multiply_adds` needs."""
-    return [name for name in (*step.inputs[:3], step.key) if name]
+    factors = step.inputs[:4:3] if step.node.op_type in ("QLinearMatMul", "QLinearConv", "QGemm") else step.inputs[:3]
+    return [name for name in (*factors, step.key) if name]
 
 
 def multiply_adds(step: Step, extents: Mapping[str, Extent]) -> float:
     first, *_, result = known = [extents[name] for name in operands(step)]
     second = known[1]
     match step.node.op_type:
-        case "MatMul" | "MatMulNBits" | "MatMulBnb4":
+        case name if "MatMul" in name and name != "FusedMatMul":
             return result.size * first.last
-        case "Conv" | "FusedConv" | "NhwcConv" | "DeformConv":
+        case "Conv" | "FusedConv" | "NhwcConv" | "DeformConv" | "ConvInteger" | "QLinearConv":
             return result.size * second.size / max(second.first, 1)
         case "ConvTranspose":
             return first.size * second.size / max(second.first, 1)
-        case "LSTM" | "GRU" | "RNN":
+        case "LSTM" | "GRU" | "RNN" | "DynamicQuantizeLSTM":
             return first.size / max(first.last, 1) * (second.size + known[2].size)
-        case "Attention" if walk.op(step.node) != "Attention":
+        case "Attention" | "QAttention" if walk.op(step.node) != "Attention":
             return first.size / max(first.last, 1) * second.size
         case "Attention" | "MultiHeadAttention" | "GroupQueryAttention":
             return 2 * first.size * second.size / max(second.first * second.last, 1)
@@ -90,7 +96,8 @@ def work_from_shapes(flow: Flow, half: HalfType, shapes: Mapping[str, Shape]) ->
 
 def is_mixed(flow: Flow, half: HalfType) -> bool:
     """Whether the shares of the work depend on the sizes."""
-    return len({(in_half(flow, step, half), is_correction(flow, step)) for step in matrix_steps(flow, half)}) > 1
+    quantised, steps = Quantised(flow).products, matrix_steps(flow, half)
+    return len({(in_half(flow, step, half), is_correction(flow, step), step in quantised) for step in steps}) > 1
 
 
 def half_share(flow: Flow, work: Mapping[str, float], half: HalfType) -> float:
@@ -98,6 +105,11 @@ def half_share(flow: Flow, work: Mapping[str, float], half: HalfType) -> float:
     if not matrix_steps(flow, half):
         return float(half.tensor_type in flow.types.values())
     return _share(flow, work, half, lambda step: in_half(flow, step, half))
+
+
+def quantised_share(flow: Flow, work: Mapping[str, float], half: HalfType) -> float:
+    """The share of matrix work with a quantised factor, whatever the other's type."""
+    return _share(flow, work, half, Quantised(flow).products.__contains__)
 
 
 def added_share(flow: Flow, work: Mapping[str, float], half: HalfType) -> float:

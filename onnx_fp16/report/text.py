@@ -134,6 +134,8 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         f"In {report.half_label}",
         [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"],
     )
+    if report.quantised_flop_share:
+        yield "Quantised", [f"{share_text(report.quantised_flop_share)} of matrix work has quantised weights or inputs"]
     memory = "memory" if report.target == "arm64" else "GPU memory"
     if report.loaded_weight_bytes:
         yield "Once loaded", [f"the weights take {size_text(report.loaded_weight_bytes)} of {memory}"]

@@ -13,7 +13,7 @@ from onnx_fp16.runtime.feeds import Feed, Outputs
 from onnx_fp16.runtime.portable import Portable
 from onnx_fp16.runtime.process import WorkerProcess, forget_worker, worker
 from onnx_fp16.runtime.time_limits import Bulk
-from onnx_fp16.runtime.worker import Settings
+from onnx_fp16.runtime.worker import SECONDS_OF_STEPS, Settings, Steps
 
 _session_numbers = itertools.count(1)
 
@@ -94,6 +94,15 @@ class Session(Closing):
     def run(self, feed: Feed, names: list[str] | None = None, time_limit: float | None = None) -> Outputs:
         """The outputs with these names, or all. A `time_limit` takes the place of the executor's."""
         return self._call("run", feed, names, time_limit=time_limit or self._time_limit(feed))
+
+    def run_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
+        """The feed that would come next, and the outputs that were recorded. The steps stay inside the worker."""
+        recorded: list[Outputs] = []
+        while steps.changes:
+            limit = self._time_limit(feed) + SECONDS_OF_STEPS
+            done, feed, more = self._call("run_steps", feed, tuple(steps), time_limit=limit)
+            steps, recorded = steps.after(done), recorded + more
+        return feed, recorded
 
     def time_runs(self, feed: Feed, bind: bool, warm_up: Phase, timed: Phase) -> list[float]:
         """Seconds of each timed run. With `bind`, inputs and outputs stay on the GPU."""

@@ -10,6 +10,8 @@ from onnx import ModelProto
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.graph import types
+from onnx_fp16.runtime.worker import Steps as Steps
+from onnx_fp16.runtime.worker import take_steps
 
 _Item = TypeVar("_Item")
 
@@ -20,11 +22,19 @@ Outputs = dict[str, Any]
 
 RunModel = Callable[[Feed], Outputs]
 """Runs one model, and raises `RunError` if it refuses the feed."""
+RunSteps = Callable[[Feed, Steps], tuple[Feed, list[Outputs]]]
+"""Returns the feed that would come next, and the outputs that were recorded."""
 
 
 def declared_types(model: ModelProto) -> dict[str, str]:
     """The type of each input, spelled as in operator schemas."""
     return {value.name: types.spell(value.type) or "" for value in model.graph.input}
+
+
+def one_at_a_time(run: RunModel, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
+    """With `run` bound, a `RunSteps` for a model that cannot take its steps inside the worker."""
+    with np.errstate(over="ignore"):
+        return take_steps(run, feed, steps)[1:]
 
 
 def retyped(values: Mapping[str, Any], declared: Mapping[str, str]) -> dict[str, Any]:

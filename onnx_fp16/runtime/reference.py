@@ -14,7 +14,7 @@ from onnx import ModelProto
 
 from onnx_fp16.errors import GpuError, RunError
 from onnx_fp16.runtime.executor import Executor
-from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
+from onnx_fp16.runtime.feeds import Feed, Outputs, Steps, arrays, one_at_a_time
 from onnx_fp16.runtime.runner import Runner
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.targets import Target
@@ -64,6 +64,9 @@ class ReferenceRunner(ExitStack):
                 raise GpuError(f"CUDA refuses a sample that the CPU runs: {error}") from None
         assert self._cpu
         return self._cpu.run(feed, names, time_limit)
+
+    def run_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
+        return self._cpu.run_steps(feed, steps) if self._cpu and not self._gpu else one_at_a_time(self.run, feed, steps)
 
     def _check_on_cpu(self, feed: Feed) -> None:
         """A feed need not be checked if one of the same shapes, with integers that enclose its own, was valid."""

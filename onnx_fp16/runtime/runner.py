@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import cached_property
 
 from onnx import ModelProto
 
 from onnx_fp16.graph import edit, types
 from onnx_fp16.graph.flow import Flow
-from onnx_fp16.runtime.executor import Closing, Executor
-from onnx_fp16.runtime.feeds import Feed, Outputs, declared_types, retyped
+from onnx_fp16.graph.passes import Context
+from onnx_fp16.graph.passes.dead import prune
+from onnx_fp16.graph.passes.folding import fold_constants
+from onnx_fp16.runtime.executor import Closing, Executor, Session
+from onnx_fp16.runtime.feeds import Feed, Outputs, Steps, declared_types, one_at_a_time, retyped
+from onnx_fp16.runtime.portable import portable
 from onnx_fp16.runtime.segmented import Program
 from onnx_fp16.runtime.tables import SparseTables
 from onnx_fp16.simulation import tf32
 from onnx_fp16.simulation.adapters import spell_out, widen_interface
 from onnx_fp16.simulation.noise import fix_noise
 from onnx_fp16.simulation.rounding import simulate
-from onnx_fp16.storage.scratch import Scratch
+from onnx_fp16.storage.contents import all_tensors
+from onnx_fp16.storage.scratch import Scratch, scratch_space
+from onnx_fp16.storage.tensors import byte_size
 from onnx_fp16.targets import Target
 
 Instrument = Callable[[ModelProto], None]
 """Edits a graph that is about to run, in which values still have their names."""
+
+_MOST_FOLDED_BYTES = 32 * 2**20
 
 
 class Runner(Closing):
@@ -61,11 +71,13 @@ class Runner(Closing):
         self._program = Program(prepared, executor, scratch, self._tables.names)
         self._session = self._program.open()
         self._has_run = False
+        self._prepared, self._executor = prepared, executor
+        self._folded: Session | None = None
+        self._held = ExitStack()
         self.cpu_nodes = self._session.cpu_nodes
 
     def run(self, feed: Feed, names: list[str] | None = None, time_limit: float | None = None) -> Outputs:
-        # The simulation takes a sequence of halves as one of floats, but their values must be rounded all the same.
-        feed = retyped(retyped(feed, self._declared_inputs), self._prepared_inputs)
+        feed = self._as_taken(feed)
         has_new_rows = self._tables.fill(feed)
         # A generator moves on with each run, and every sample must get the same noise in any order.
         has_drawn_noise = self.is_random and self._has_run
@@ -75,6 +87,36 @@ class Runner(Closing):
         self._has_run = True
         return retyped(self._session.run(feed, names, time_limit), self._half_outputs)
 
+    def run_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
+        session = self._session_for_steps()
+        if session is None:
+            return one_at_a_time(self.run, feed, steps)
+        taken = {id(change): self._as_taken(change) for change in steps.changes if change}
+        changes = [taken.get(id(change)) for change in steps.changes]
+        feed, recorded = session.run_steps(self._as_taken(feed), steps._replace(changes=changes))
+        return feed, [retyped(outputs, self._half_outputs) for outputs in recorded]
+
+    def _as_taken(self, feed: Feed) -> Feed:
+        """The simulation takes a sequence of halves as one of floats, but their values must be rounded all the same."""
+        return retyped(retyped(feed, self._declared_inputs), self._prepared_inputs)
+
+    def _session_for_steps(self) -> Session | None:
+        """For a small model, most of a simulated step is the widening of its weights. Here that is done only once."""
+        if not self._may_fold:
+            return None
+        if not (self._folded and self._folded.is_alive):
+            model, scratch = edit.copy(self._prepared), self._held.enter_context(scratch_space())
+            fold_constants(Context(model, frozenset(), scratch), only_for_running=True)
+            prune(model)
+            self._folded = self._held.enter_context(self._executor.open(portable(model, scratch)))
+        return self._folded
+
+    @cached_property
+    def _may_fold(self) -> bool:
+        is_small = sum(byte_size(tensor) for tensor, _ in all_tensors(self._prepared)) <= _MOST_FOLDED_BYTES
+        return self._executor.provider == "cpu" and is_small and not (self.is_random or self._tables.names)
+
     def close(self) -> None:
+        self._held.close()
         self._session.close()
         self._tables.close()

@@ -6,6 +6,7 @@ imports nothing of the package, to start quickly.
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 import signal
@@ -13,12 +14,15 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any, NamedTuple
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+SECONDS_OF_STEPS = 1.0
+"""A call takes steps for so long, so that an endless one is noticed as soon as in any other run."""
+_LONGEST_CYCLE = 16
 READY = b"<the worker of onnx-fp16 is ready>\n"
 
 
@@ -31,6 +35,36 @@ class Settings(NamedTuple):
     op_libraries: tuple[str, ...]
     timed: bool
     shares_memory: bool
+
+
+class Steps(NamedTuple):
+    """A run of many steps, in which some outputs come back as inputs. It travels as a plain tuple."""
+
+    states: dict[str, str]
+    """For each input, the output that is fed back to it."""
+    changes: list[dict[str, Any] | None]
+    """For each step, the other inputs that it gets anew."""
+    recorded: list[bool]
+    """For each step, whether its outputs are wanted."""
+
+    def after(self, done: int) -> Steps:
+        return Steps(self.states, self.changes[done:], self.recorded[done:])
+
+
+def take_steps(
+    run: Callable[[dict[str, Any]], dict[str, Any]], feed: dict[str, Any], steps: Steps, seconds: float = math.inf
+) -> tuple[int, dict[str, Any], list[dict[str, Any]]]:
+    """Returns how many steps were taken in the time, the feed of the next, and the outputs that were recorded."""
+    end, recorded, done = time.perf_counter() + seconds, [], 0
+    for change, is_recorded in zip(steps.changes, steps.recorded, strict=True):
+        feed = feed | (change or {})
+        outputs = run(feed)
+        feed = feed | {given: outputs[name].astype(feed[given].dtype) for given, name in steps.states.items()}
+        recorded += [outputs] * is_recorded
+        done += 1
+        if time.perf_counter() > end:
+            break
+    return done, feed, recorded
 
 
 class Worker:
@@ -109,6 +143,24 @@ class Worker:
         session = self.sessions[number]
         names = names or [output.name for output in session.get_outputs()]
         return dict(zip(names, session.run(names, feed), strict=True))
+
+    def run_steps(self, number: int, feed: dict[str, Any], steps: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Once a state has settled, or goes round in a short cycle, its steps are known and are not run again."""
+        import numpy
+
+        known: dict[bytes, dict[str, Any]] = {}
+        names = list(self.output_types(number))
+
+        def run(values: dict[str, Any]) -> dict[str, Any]:
+            key = pickle.dumps([each.tobytes() if hasattr(each, "tobytes") else each for each in values.values()])
+            if key not in known:
+                if len(known) == _LONGEST_CYCLE:
+                    del known[next(iter(known))]
+                known[key] = self.run(number, values, names)
+            return known[key]
+
+        with numpy.errstate(over="ignore"):
+            return take_steps(run, feed, Steps(*steps), SECONDS_OF_STEPS)
 
     def time_runs(self, number: int, feed: dict[str, Any], bind: bool, phases: list[tuple[int, float]]) -> list[float]:
         """Seconds of each run in the last phase. A phase lasts for at least so many runs and so many seconds."""

@@ -1,4 +1,4 @@
-"""What one run of a model costs, estimated without running it, so that results do not depend on the machine."""
+"""What one run of a model costs, counted and never timed, so that results do not depend on the machine."""
 
 from __future__ import annotations
 
@@ -48,12 +48,16 @@ def cost_of(flow: Flow, half: HalfType, given: Mapping[str, tuple[int, ...]]) ->
     for step in flow.steps:
         if step.writes:
             computed += math.prod(size if isinstance(size, int) else 1 for size in shapes.get(step.key, ()))
+    work = sum(work_from_shapes(flow, half, shapes).values())
+    return cost_from_counts(flow, work, computed, sum(map(math.prod, given.values())))
+
+
+def cost_from_counts(flow: Flow, multiply_adds: float, computed: float, given: float) -> Cost:
+    """The last two count elements."""
     weights = sum(stored.size for stored in flow.stored.values())
     return Cost(
         fixed=_EACH_RUN + _EACH_NODE * len(flow.steps) + _EACH_WEIGHT * weights,
-        growing=_EACH_MULTIPLY_ADD * sum(work_from_shapes(flow, half, shapes).values())
-        + _EACH_COMPUTED_ELEMENT * computed
-        + _EACH_INPUT_ELEMENT * sum(map(math.prod, given.values())),
+        growing=_EACH_MULTIPLY_ADD * multiply_adds + _EACH_COMPUTED_ELEMENT * computed + _EACH_INPUT_ELEMENT * given,
         has_attention=any(_is_attention(flow, step.op, step.key) for step in flow.steps),
     )
 

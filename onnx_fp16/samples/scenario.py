@@ -6,16 +6,16 @@ builds up as it will in use, and all else that they are fed is the same.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import islice, pairwise
 
 import numpy as np
 
 from onnx_fp16.interface import Interface
 from onnx_fp16.interface.decoding import decode, newest
-from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
+from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, RunSteps, Steps, one_at_a_time
 
 _RECORDED_IN_A_WINDOW = 32
 
@@ -24,8 +24,8 @@ _RECORDED_IN_A_WINDOW = 32
 class Scenario:
     """The plain one: the model runs once."""
 
-    def play(self, run: RunModel, feed: Feed) -> Outputs:
-        """What two models are compared on."""
+    def play(self, run: RunModel, feed: Feed, run_steps: RunSteps | None = None) -> Outputs:
+        """What two models are compared on. `run_steps` is a quicker way to run the same model many times."""
         return run(feed)
 
 
@@ -53,24 +53,30 @@ class Recurrence(Scenario):
     def steps(self) -> int:
         return self.window_ends[-1]
 
-    def play(self, run: RunModel, feed: Feed) -> Outputs:
+    def play(self, run: RunModel, feed: Feed, run_steps: RunSteps | None = None) -> Outputs:
         """For each watched output, a list with a flat array for each window, of steps from all over it."""
-        windows: Outputs = defaultdict(list)
-        start = 0
-        for end in self.window_ends:
+        return self.joined(list(self.each_window(run_steps or partial(one_at_a_time, run), feed)))
+
+    def each_window(self, run_steps: RunSteps, feed: Feed) -> Iterator[Outputs]:
+        for start, end in pairwise([0, *self.window_ends]):
             stride = max((end - start) // _RECORDED_IN_A_WINDOW, 1) | 1  # Odd, so that it meets all of a short cycle.
-            recorded: list[Outputs] = []
-            for step in range(start, end):
-                if self.other_feeds and step >= self.steps * 3 // 4:
-                    feed = feed | self.other_feeds[step % len(self.other_feeds)]
-                outputs = run(feed)
-                feed = feed | {given: outputs[returned] for given, returned in self.states.items()}
-                if (end - 1 - step) % stride == 0:
-                    recorded.append(outputs)
-            for name in self.watched:
-                windows[name].append(np.concatenate([np.ravel(outputs[name]) for outputs in recorded]))
-            start = end
-        return dict(windows)
+            changes = [self._change_at(step) for step in range(start, end)]
+            wanted = [(end - 1 - step) % stride == 0 for step in range(start, end)]
+            feed, recorded = run_steps(feed, Steps(dict(self.states), changes, wanted))
+            yield {name: np.concatenate([np.ravel(outputs[name]) for outputs in recorded]) for name in self.watched}
+
+    def joined(self, windows: list[Outputs]) -> Outputs:
+        return {name: [window[name] for window in windows] for name in self.watched}
+
+    def first_windows(self, count: int) -> Recurrence:
+        """The inputs change only in the last window, so fewer windows give just what they give in the whole run."""
+        return (
+            self if count == len(self.window_ends) else Recurrence(self.states, self.watched, self.window_ends[:count])
+        )
+
+    def _change_at(self, step: int) -> Feed | None:
+        is_late = step >= self.steps * 3 // 4
+        return self.other_feeds[step % len(self.other_feeds)] if is_late and self.other_feeds else None
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ class Decoding(Scenario):
     tokens: Sequence[np.ndarray] = ()
     """Those to feed after each step. Where there are none, the model's likeliest are taken."""
 
-    def play(self, run: RunModel, feed: Feed) -> Outputs:
+    def play(self, run: RunModel, feed: Feed, run_steps: RunSteps | None = None) -> Outputs:
         """Each watched output, with its value for the newest token of each step along axis 1."""
         return self.joined(list(self.each_step(run, feed)))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from onnx_fp16.graph.flow import Step
@@ -78,15 +78,19 @@ def total_cost(parts: Iterable[Partition]) -> float:
     return sum(part.cost for part in parts)
 
 
-def find_groups(planner: Planner, plan: Plan, work: Mapping[str, float]) -> tuple[NodeGroup, ...]:
+def find_groups(
+    planner: Planner, plan: Plan, work: Mapping[str, float], idle: Collection[Step]
+) -> tuple[NodeGroup, ...]:
     """Every step that computes in the half type or in TF32, or reads rounded weights, in the graph's order."""
     flow = planner.flow
 
-    def rounded_weights(step: Step) -> int:
-        return sum(flow.stored[port.value].size for port in step.reads if port.value in plan.half_tensors)
+    def rounded_weights(step: Step) -> float:
+        """The readers of one weight share it."""
+        names = {port.value for port in step.reads if port.value in plan.half_tensors}
+        return sum(flow.stored[name].size / len(flow.readers[name]) for name in names)
 
     def can_be_widened(step: Step) -> bool:
-        if step.key in planner.allowed or step.op in SIZES:
+        if step.key in planner.allowed or step.op in SIZES or step in idle:
             return False
         keep = planner.static.get(step.key)
         if keep and step.key in planner.splittable_products and not keep.all_digits:

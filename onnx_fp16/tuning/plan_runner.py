@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,7 +29,11 @@ class Measured(NamedTuple):
 class PlanRunner:
     """It holds loaded models until it is closed."""
 
-    def __init__(self, planner: Planner, judge: Judge, apply: ApplyPlan, deadline: Deadline) -> None:
+    def __init__(
+        self, planner: Planner, judge: Judge, apply: ApplyPlan, deadline: Deadline, idle: Collection[Step]
+    ) -> None:
+        """No sample reaches the `idle` steps, so no trial can show anything of them."""
+        self.idle = idle
         self.planner, self.judge, self.deadline, self._apply = planner, judge, deadline, apply
         self.trials = 0
         """How many plans have been tried on it."""

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from onnx_fp16.precision.plan import Plan
+from onnx_fp16.samples.scenario import Recurrence
 from onnx_fp16.tuning.plan_runner import PlanRunner
 from onnx_fp16.verification.comparison import Comparison
 from onnx_fp16.verification.rows import single_rows
@@ -24,7 +25,7 @@ class Proxy(NamedTuple):
 
     sample: Sample
     factor: float
-    """Takes a score on it to the one to expect on the whole batch, if it is one row of that."""
+    """Takes a score on it to the one to expect on the whole batch, if it is one row of that, or on the whole run."""
 
 
 def find_proxies(
@@ -39,9 +40,27 @@ def find_proxies(
     scores = {sample: score for sample, score in first.scores().items() if sample in samples}
     chosen = _worst_and_best({sample: score for sample, score in scores.items() if score > 0})
     chosen = chosen if with_best else chosen[:1]
+    return [_least_of(runner, plan, sample, scores[sample]) for sample in chosen]
+
+
+def _least_of(runner: PlanRunner, plan: Plan, sample: Sample, score: float) -> Proxy:
+    if isinstance(sample.scenario, Recurrence):
+        return _fewest_steps(runner, plan, sample, sample.scenario, score)
     if sum(runner.workload.work.values()) < _WORTH_SHRINKING:
-        return [Proxy(sample, 1.0) for sample in chosen]
-    return [_one_row_if_possible(runner, plan, sample, scores[sample]) for sample in chosen]
+        return Proxy(sample, 1.0)
+    return _one_row_if_possible(runner, plan, sample, score)
+
+
+def _fewest_steps(runner: PlanRunner, plan: Plan, sample: Sample, whole: Recurrence, score: float) -> Proxy:
+    """The first windows in which the run fails, or is nearly as far off as it gets."""
+    maker, feed, expected = runner.judge.evidence.maker, sample.feed.load(), sample.expected.load()
+    for count in range(1, len(whole.window_ends) if math.isfinite(score) else 0):
+        windows = {name: each[:count] for name, each in expected.items()}
+        short = maker.derived(sample.name, feed, windows, whole.first_windows(count))
+        own = runner.compare(plan, [short], math.inf).score
+        if min(_AS_GOOD * score, 1) < own < math.inf:
+            return Proxy(short, score / own)
+    return Proxy(sample, 1.0)
 
 
 def _worst_and_best(scores: Mapping[Sample, float]) -> list[Sample]:

@@ -15,6 +15,7 @@ from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.work import in_half, matrix_steps
 from onnx_fp16.report.data import AIM
 from onnx_fp16.tuning.bisection import BARELY, FOR_A_BARE_PASS, NEARLY_FREE, Bisection
+from onnx_fp16.tuning.grids import keep_all_before_grids
 from onnx_fp16.tuning.long_sums import shorten_sums, widen_arithmetic
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
 from onnx_fp16.tuning.state_updates import keep_state_updates
@@ -40,9 +41,9 @@ def repair(runner: PlanRunner, start: Measured, wants_margin: bool) -> Measured:
     return best
 
 
-def with_shorter_sums(runner: PlanRunner, start: Measured) -> Measured:
-    """It comes before `repair`, since it costs next to nothing."""
-    return _mended(runner, start, shorten_sums)
+def first_aid(runner: PlanRunner, start: Measured) -> Measured:
+    """The mends that come before `repair`, since they cost next to nothing and cannot fit the samples too closely."""
+    return _mended(runner, _mended(runner, start, keep_all_before_grids), shorten_sums)
 
 
 def _mended(runner: PlanRunner, start: Measured, mend: Callable[[PlanRunner, Measured], Findings]) -> Measured:

@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from onnx_fp16.graph.flow import Step
-from onnx_fp16.graph.operators import MATRIX
+from onnx_fp16.graph.operators import MATRIX, ops
 from onnx_fp16.precision.plan import Findings, Keep
+from onnx_fp16.precision.planner import Planner
 from onnx_fp16.samples.scenario import Recurrence
 from onnx_fp16.tuning.bisection import is_clear_gain
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
+from onnx_fp16.verification.sample import Sample
+
+_RECURRENT = ops("LSTM GRU RNN")
 
 
 def keep_state_updates(runner: PlanRunner, start: Measured) -> Findings:
     """The findings with the update of each state that drifts in fp32, if that helps."""
-    planner, flow, findings = runner.planner, runner.planner.flow, start.findings
     drifting = [sample for sample in start.comparison.missed if isinstance(sample.scenario, Recurrence)]
-
-    def carries(step: Step) -> bool:
-        return step.op not in MATRIX and not planner.facts.is_layer(step)
-
-    kept: dict[str, Keep] = {}
-    for sample in drifting:
-        assert isinstance(sample.scenario, Recurrence)
-        for given, returned in sample.scenario.states.items():
-            after = set(flow.downstream([given], lambda step, value: value in step.data and carries(step)))
-            keep = Keep(
-                "state update", f"carries {given!r} from step to step; {planner.facts.half.stall_text}", exact=True
-            )
-            kept |= {
-                step.key: keep
-                for step in flow.upstream([returned], after.__contains__)
-                if step in planner.facts.flexible
-            }
+    kept = {key: keep for sample in drifting for key, keep in _updates(runner.planner, sample)}
     if not kept:
-        return findings
-    before, wider = start.comparison.without_leeway(drifting), findings.keeping(kept)
+        return start.findings
+    before, wider = start.comparison.without_leeway(drifting), start.findings.keeping(kept)
     runner.trials += 1
-    after_score = runner.compare(planner.plan(wider), list(before.by_sample), math.inf).score
-    return wider if is_clear_gain(before.score, after_score) else findings
+    after_score = runner.compare(runner.planner.plan(wider), list(before.by_sample), math.inf).score
+    return wider if is_clear_gain(before.score, after_score) else start.findings
+
+
+def _updates(planner: Planner, rollout: Sample) -> Iterator[tuple[str, Keep]]:
+    """A recurrent operator holds its update inside, so it computes in fp32 too, though from rounded weights."""
+    flow, facts = planner.flow, planner.facts
+    assert isinstance(rollout.scenario, Recurrence)
+
+    def carries(step: Step, value: str) -> bool:
+        return value in step.data and (step.op in _RECURRENT or not (step.op in MATRIX or facts.is_layer(step)))
+
+    for given, returned in rollout.scenario.states.items():
+        after = set(flow.downstream([given], carries))
+        reason = f"carries {given!r} from step to step; {facts.half.stall_text}"
+        for step in flow.upstream([returned], after.__contains__):
+            if step in facts.flexible:
+                yield step.key, Keep("state update", reason, exact=step.op not in _RECURRENT)

@@ -50,7 +50,7 @@ class Trials:
         self.planner, self.judge = runner.planner, runner.judge
         self.findings, first = start
         self._first_plan = self.planner.plan(self.findings)
-        self.groups = find_groups(self.planner, self._first_plan, runner.workload.work)
+        self.groups = find_groups(self.planner, self._first_plan, runner.workload.work, runner.idle)
         self._half_work = sum(group.half_work for group in self.groups)
         self.start_score = first.score
         self._best, self._start = _Standing(first.score, 0.0), time.monotonic()

@@ -114,6 +114,13 @@ class Comparison:
         by_sample = {sample: found for sample, found in self.by_sample.items() if sample in samples}
         return replace(self, evidence=evidence, measurements=measurements, by_sample=by_sample)
 
+    def with_more(self, other: Comparison) -> Comparison:
+        """`other` has the same candidate on further samples, and the evidence that holds both."""
+        if other.fault:
+            return other
+        measurements, by_sample = [*self.measurements, *other.measurements], self.by_sample | other.by_sample
+        return replace(self, evidence=other.evidence, measurements=measurements, by_sample=by_sample)
+
     def without_leeway(self, samples: Collection[Sample]) -> Comparison:
         """The comparison on these samples alone, had they demanded the tolerance. It holds copies of them that do."""
         strict = {sample: replace(sample, leeway=1) for sample in samples}

@@ -24,7 +24,7 @@ from onnx_fp16.precision.masks import masks_by_value
 from onnx_fp16.progress import advance
 from onnx_fp16.report import Dropped
 from onnx_fp16.runtime.backends import Backend
-from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
+from onnx_fp16.runtime.feeds import Feed, Outputs, Steps, arrays
 from onnx_fp16.runtime.reference import ReferenceRunner
 from onnx_fp16.samples.lazy_feeds import Origin
 from onnx_fp16.samples.on_disk import OnDisk
@@ -37,7 +37,9 @@ from onnx_fp16.verification.holdout import Holdout, all_unseen, hold_out
 from onnx_fp16.verification.other_masks import OtherMasks
 from onnx_fp16.verification.sample import Sample
 from onnx_fp16.verification.sample_maker import Run, SampleMaker, refuse_nan
-from onnx_fp16.verification.stepwise import UNSTEADY, find_rollouts, nudged
+from onnx_fp16.verification.saturation import saturated_outputs
+from onnx_fp16.verification.stepwise import UNSTEADY, Stepped, find_rollouts, nudged
+from onnx_fp16.verification.workload import measure_cost
 
 NOISE_WARNING = "Noise stands in for the model's input, and often understates the error on real data. Give --samples."
 
@@ -62,6 +64,8 @@ class Evidence:
     """The probes and rollouts that could not be made."""
     holdout: Holdout
     maker: SampleMaker
+    saturated: list[str]
+    """The outputs on which synthetic samples show nothing."""
 
     @property
     def everything(self) -> list[Sample]:
@@ -121,7 +125,8 @@ def gather(
 
         advance("run the fp32 model step by step")
         # No stream changes its scale as it goes, so the steps are all on the first.
-        found, dropped = find_rollouts(reference, half, interface, model.try_guess, pairs[: len(by_scale[0])])
+        stepped = Stepped(model.try_guess, model.try_steps, partial(measure_cost, backend, reference))
+        found, dropped = find_rollouts(reference, interface, stepped, pairs[: len(by_scale[0])])
         rollouts = [maker.derived(each.name, each.feed, each.expected, each.scenario) for each in found]
 
         probes = []
@@ -148,6 +153,7 @@ def gather(
         list(dict.fromkeys([*model.dropped, *dropped])),
         holdout,
         maker,
+        [] if given else list(saturated_outputs(reference, limits, [sample.expected for sample in samples])),
     )
 
 
@@ -171,6 +177,12 @@ class _Reference:
         """Run a feed that was made up, and that can be done without if it is too much for this machine."""
         try:
             return self.run(feed)
+        except (OutOfMemory, GpuError) as error:
+            raise RunError(str(error)) from None
+
+    def try_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
+        try:
+            return self._runner.run_steps(feed, steps)
         except (OutOfMemory, GpuError) as error:
             raise RunError(str(error)) from None
 

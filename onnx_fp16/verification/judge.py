@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from hashlib import sha256
 
+from cachetools import LRUCache
 from onnx import ModelProto
 
 from onnx_fp16.config import OptimizationConfig, tolerance_of
@@ -18,7 +20,7 @@ from onnx_fp16.progress import advance
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.feeds import Outputs, floats, spread
 from onnx_fp16.runtime.runner import Instrument, Runner
-from onnx_fp16.samples.scenario import ONCE
+from onnx_fp16.samples.scenario import ONCE, Recurrence
 from onnx_fp16.simulation.noise import noise_seeds
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.verification import selections, stepwise
@@ -28,6 +30,7 @@ from onnx_fp16.verification.evidence import Evidence
 from onnx_fp16.verification.sample import Sample
 
 _POOLED = 64  # The scores of so many samples show their scale, and are in memory together.
+_REMEMBERED_ROLLOUTS = 4  # A search measures the plan that it has just tried once more, on everything.
 
 
 class Judge:
@@ -45,6 +48,7 @@ class Judge:
         self.backend = replace(backend, slowest_reference=evidence.slowest)
         self.seeds = noise_seeds(reference.model)
         self._steady: dict[Sample, bool] = {}
+        self._played: LRUCache[Hashable, Outputs] = LRUCache(_REMEMBERED_ROLLOUTS)
         self.selecting = selections.selecting_steps(reference, self.target.half)
 
     def on(self, backend: Backend) -> Judge:
@@ -87,7 +91,12 @@ class Judge:
         def play(sample: Sample) -> Outputs:
             if shows_progress:
                 advance("verify", next(done), len(samples))
-            return sample.scenario.play(runner.run, sample.feed.load())
+            if not isinstance(sample.scenario, Recurrence):
+                return sample.scenario.play(runner.run, sample.feed.load())
+            key = (sha256(candidate.SerializeToString()).digest(), sample.feed, sample.scenario.steps)
+            if key not in self._played:
+                self._played[key] = sample.scenario.play(runner.run, sample.feed.load(), runner.run_steps)
+            return self._played[key]
 
         with runner:
             found = replace(self.tally(play, samples, give_up_above), cpu_nodes=runner.cpu_nodes)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,10 @@ from onnx_fp16.interface.decoding import logits_of
 from onnx_fp16.interface.roles import Role
 from onnx_fp16.interface.states import State, find_states
 from onnx_fp16.report import Dropped, Stepwise
-from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, floats, has_nan
-from onnx_fp16.samples.cost import cost_of
+from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, RunSteps, floats, has_nan
+from onnx_fp16.samples.cost import Cost
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.scenario import Decoding, Recurrence
-from onnx_fp16.targets import HalfType
 from onnx_fp16.verification.compare.error import relative_error
 from onnx_fp16.verification.compare.measures import divergences, log_softmax
 
@@ -55,8 +55,16 @@ class Rollout:
         return f"{self.scenario.steps:,} steps with {returned!r} fed back to {given!r}{more}"
 
 
+class Stepped(NamedTuple):
+    """The fp32 model, as rollouts need it."""
+
+    run: RunModel
+    run_steps: RunSteps
+    cost: Callable[[Feed], Cost]
+
+
 def find_rollouts(
-    flow: Flow, half: HalfType, interface: Interface, run: RunModel, samples: Sequence[tuple[OnDisk, OnDisk]]
+    flow: Flow, interface: Interface, model: Stepped, samples: Sequence[tuple[OnDisk, OnDisk]]
 ) -> tuple[list[Rollout], list[Dropped]]:
     """The rollouts, and each that could not be made. Each sample is a feed and its outputs."""
     if len(interface.inputs) < 2 and not any(spec.role is Role.STATE for spec in interface.inputs):
@@ -65,16 +73,17 @@ def find_rollouts(
     # The smallest sample is the quickest, and leaves a decoder the most positions.
     smallest = min(samples, key=lambda sample: sample[1].elements)
     feed, outputs = (stored.load() for stored in smallest)
-    states = find_states(flow, interface, shapes, run, feed, outputs)
+    states = find_states(flow, interface, shapes, model.run, feed, outputs)
     certain = [state for state in states if state.is_certain]
 
-    affordable_steps = int(_RECURRENCE_SECONDS / cost_of(flow, half, smallest[0].shapes).seconds) if states else 0
+    has_cache = any(state.grows for state in certain)
+    affordable_steps = int(_RECURRENCE_SECONDS / model.cost(feed).seconds) if states and not has_cache else 0
     rollouts: list[Rollout] = []
     dropped: list[Dropped] = []
 
     def recurrence(chosen: list[State]) -> Rollout | None:
         alike = (stored.load() for stored, _ in samples if stored.shapes == smallest[0].shapes)
-        return _recur(chosen, affordable_steps, run, feed, outputs, list(islice(alike, _MOST_FEEDS)))
+        return _recur(chosen, affordable_steps, model.run_steps, feed, outputs, list(islice(alike, _MOST_FEEDS)))
 
     def add(
         found: Rollout | None, state: State, why_not: str = "the fp32 model gives no steady result that way"
@@ -85,9 +94,8 @@ def find_rollouts(
         else:
             dropped.append(Dropped(f"steps with {state.output!r} fed back to {state.input!r}", why_not))
 
-    has_cache = any(state.grows for state in certain)
     if certain:
-        add(_decode(interface, certain, run, feed, outputs) if has_cache else recurrence(certain), certain[0])
+        add(_decode(interface, certain, model.run, feed, outputs) if has_cache else recurrence(certain), certain[0])
     if len(states) > len(certain) and not has_cache:
         guess = next(state for state in states if not state.is_certain)
         if affordable_steps < _FEWEST_STEPS_FOR_A_GUESS:
@@ -117,7 +125,7 @@ def _decode(interface: Interface, states: list[State], run: RunModel, feed: Feed
 def _recur(
     states: list[State],
     steps: int,
-    run: RunModel,
+    run_steps: RunSteps,
     feed: Feed,
     outputs: Outputs,
     alike: list[Feed],
@@ -134,14 +142,9 @@ def _recur(
     # A recurrence starts from zero, where a state has furthest to go. Some states, such as a variance, cannot.
     for start in (feed | {name: np.zeros_like(feed[name]) for name in pairs}, feed):
         with suppress(RunError):
-            expected = recurrence.play(run, start)
-            steady = _steady_windows(expected, recurrence.play(run, nudged(start)))
-            if steady and steady < len(ends):
-                recurrence = replace(recurrence, window_ends=ends[:steady], other_feeds=())
-                expected = recurrence.play(run, start)
-            if steady:
-                cut_short = "the fp32 model explodes or turns chaotic there" if steady < len(ends) else ""
-                return Rollout(recurrence, start, expected, cut_short)
+            if steady := list(_steady_windows(recurrence, run_steps, start)):
+                cut_short = "the fp32 model explodes or turns chaotic there" if len(steady) < len(ends) else ""
+                return Rollout(recurrence.first_windows(len(steady)), start, recurrence.joined(steady), cut_short)
     return None
 
 
@@ -150,24 +153,23 @@ def nudged(feed: Feed) -> Feed:
     return feed | {name: np.asarray(value * (1 + _NUDGE), value.dtype) for name, value in moved.items()}
 
 
-def _steady_windows(expected: Outputs, changed: Outputs) -> int:
-    """For how many windows the fp32 model stays finite, does not explode, and is not chaotic."""
+def _steady_windows(recurrence: Recurrence, run_steps: RunSteps, start: Feed) -> Iterator[Outputs]:
+    """For as long as the fp32 model stays finite, does not explode, and is not chaotic."""
+    first_peaks: dict[str, float] = {}
 
-    def each_window(name: str) -> Iterator[bool]:
-        first_peak = 0.0
-        for window, other in zip(expected[name], changed[name], strict=True):
-            if window.dtype.kind != "f" or not window.size:
-                yield window.shape == other.shape
-                continue
-            peak = float(np.abs(window).max())
-            first_peak = first_peak or peak
-            has_exploded = not peak <= first_peak * _WINDOW_ENDS[-1]  # A running total grows far more slowly.
-            if has_exploded or window.shape != other.shape:
-                yield False
-            else:
-                yield relative_error(window, other) <= _CHAOTIC * _NUDGE
+    def is_steady(name: str, window: np.ndarray, other: np.ndarray) -> bool:
+        if window.dtype.kind != "f" or not window.size or window.shape != other.shape:
+            return window.shape == other.shape
+        peak = float(np.abs(window).max())
+        first_peaks[name] = first_peaks.get(name) or peak
+        has_exploded = not peak <= first_peaks[name] * _WINDOW_ENDS[-1]  # A running total grows far more slowly.
+        return not has_exploded and relative_error(window, other) <= _CHAOTIC * _NUDGE
 
-    return min([*each_window(name), False].index(False) for name in expected)
+    runs = (recurrence.each_window(run_steps, feed) for feed in (start, nudged(start)))
+    for window, other in zip(*runs, strict=True):
+        if not all(is_steady(name, window[name], other[name]) for name in window):
+            return
+        yield window
 
 
 def loudest_level(windows: object) -> float:

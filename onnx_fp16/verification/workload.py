@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import TensorProto
@@ -13,9 +14,13 @@ from onnx_fp16.graph import edit
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.types import FLOAT
 from onnx_fp16.precision.work import Extent, matrix_steps, multiply_adds, operands
+from onnx_fp16.runtime.backends import Backend
+from onnx_fp16.runtime.feeds import Feed, arrays
+from onnx_fp16.samples.cost import Cost, cost_from_counts
 from onnx_fp16.simulation.taps import Taps, flat
-from onnx_fp16.verification.judge import Judge
-from onnx_fp16.verification.sample import Sample
+
+if TYPE_CHECKING:
+    from onnx_fp16.verification.judge import Judge
 
 _SAMPLES = 4
 
@@ -30,32 +35,40 @@ class Workload:
 
 def measure_work(judge: Judge, flow: Flow) -> dict[str, float]:
     """Multiply-adds by step, on a sample of middling size."""
-    return _measure(judge, flow, _chosen(judge, flow, rank=0.5), ()).work
+    return _measure(judge.backend, flow, _chosen(judge, flow, rank=0.5), ()).work
 
 
 def sketch_workload(judge: Judge, flow: Flow) -> Workload:
     """On the smallest sample."""
     values = [name for node in flow.model.graph.node for name in node.output if flow.types.get(name) == FLOAT]
-    return _measure(judge, flow, _chosen(judge, flow, rank=0), values)
+    return _measure(judge.backend, flow, _chosen(judge, flow, rank=0), values)
 
 
-def _chosen(judge: Judge, flow: Flow, rank: float) -> list[Sample]:
+def measure_cost(backend: Backend, flow: Flow, feed: Feed) -> Cost:
+    """Unlike an estimate, it sees into branches, and past operators whose shapes ONNX cannot infer."""
+    found = _measure(backend, flow, [feed], [step.key for step in flow.steps if flow.types.get(step.key) == FLOAT])
+    computed = sum(max(count, 0) for count in found.elements.values())
+    given = sum(array.size for value in feed.values() for array in arrays(value))
+    return cost_from_counts(flow, sum(found.work.values()), computed, given)
+
+
+def _chosen(judge: Judge, flow: Flow, rank: float) -> list[Feed]:
     """The sample of this rank by size. A model with branches gets several, since one sample takes only one branch."""
     if any(step.op == "If" for step in flow.steps):
-        return judge.evidence.samples[:_SAMPLES]
+        return [sample.feed.load() for sample in judge.evidence.samples[:_SAMPLES]]
     by_size = sorted(judge.evidence.samples, key=lambda sample: sample.elements)
-    return [by_size[int(rank * (len(by_size) - 1))]]
+    return [by_size[int(rank * (len(by_size) - 1))].feed.load()]
 
 
-def _measure(judge: Judge, flow: Flow, samples: Sequence[Sample], sized: Sequence[str]) -> Workload:
-    steps = matrix_steps(flow, judge.target.half)
+def _measure(backend: Backend, flow: Flow, feeds: Iterable[Feed], sized: Sequence[str]) -> Workload:
+    steps = matrix_steps(flow, backend.target.half)
     multiplied = {name for step in steps for name in operands(step)}
     taps = Taps(dict.fromkeys(sized, _size) | dict.fromkeys(multiplied, _extent))
     work: dict[str, float] = defaultdict(float)
     elements: dict[str, float] = defaultdict(float)
-    with judge.open_for_measuring(flow.model, taps.attach) as runner:
-        for sample in samples:
-            read = taps.read(runner.run, sample.feed.load())
+    with backend.open_for_measuring(flow.model, {}, taps.attach) as runner:
+        for feed in feeds:
+            read = taps.read(runner.run, feed)
             extents = {name: Extent(*map(float, read[name])) for name in multiplied & read.keys() if read[name][0] >= 0}
             for step in steps:
                 if extents.keys() >= set(operands(step)):  # Not so in a branch that was not taken.

@@ -3,7 +3,6 @@
 from tests.fuzz.script import Script
 
 
-
 def resize(s, x):
     mode, scales = repr(s.one_of("nearest", "linear")), [1.0, 1.0, s.one_of(1.5, 2.0), s.one_of(1.0, 2.5)]
     if s.opset < 9:

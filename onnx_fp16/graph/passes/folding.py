@@ -32,9 +32,10 @@ _PLAIN_TYPES = frozenset(
 )
 
 
-def fold_constants(context: Context) -> int:
-    model = context.model
-    known = {name: s.tensor for name, s in context.fixed_tensors().items() if s.tensor.data_type in _PLAIN_TYPES}
+def fold_constants(context: Context, only_for_running: bool = False) -> int:
+    """A model that is `only_for_running` is never written, so its fp16 weights may be widened too."""
+    model, readable = context.model, _PLAIN_TYPES | ({TensorProto.FLOAT16} if only_for_running else set())
+    known = {name: s.tensor for name, s in context.fixed_tensors().items() if s.tensor.data_type in readable}
     uses, returned = edit.use_counts(model.graph), set(edit.returned_names(model.graph))
     signatures = Signatures(model)
     changes = 0
@@ -49,7 +50,8 @@ def fold_constants(context: Context) -> int:
             if not returned.isdisjoint(node.output) or not all(node.output):
                 continue
             inputs = {name: known[name] for name in node.input if name}
-            results = _evaluate(node, inputs, signature.onnx_schema, model, _room(node, inputs, uses))
+            room = MAX_BYTES if only_for_running else _room(node, inputs, uses)
+            results = _evaluate(node, inputs, signature.onnx_schema, model, room)
             for name, values in zip(node.output, results, strict=False):
                 known[name] = context.scratch.tensor(values, name)
                 edit.add_initializer(model, graph, known[name])

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Keep
-from onnx_fp16.precision.rules import counting, digits, kernels, levels, roots, sums, weights
+from onnx_fp16.precision.rules import counting, digits, kernels, levels, quantisation, roots, sums, weights
 
 RULES = (
+    quantisation.nothing_to_gain,
     kernels.without_half_kernel,
     kernels.with_broken_kernel,
-    kernels.quantisers,
-    kernels.integer_products,
+    quantisation.quantised_values,
+    quantisation.quantised_weights,
     weights.vanishing_weights,
     weights.batchnorm_variance,
     weights.folded_scales,
@@ -31,9 +32,12 @@ RULES = (
     sums.epsilons,
     sums.logs_of_probabilities,
     levels.power_spectra,
+    levels.front_ends,
     levels.pooling_products,
     levels.undone_normalisations,
     digits.large_beside_small,
+    digits.sampling_coordinates,
+    digits.tables_of_offsets,
     digits.differences_of_inputs,
     digits.compared_with_edges,
     roots.cancelling_sums,

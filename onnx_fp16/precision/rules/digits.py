@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+
+import numpy as np
 
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.operators import COMPARISONS, CONTROL, MOVES, ops
@@ -10,10 +13,12 @@ from onnx_fp16.graph.types import is_integer
 from onnx_fp16.precision import masks
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Keep
+from onnx_fp16.storage import tensors
 
 _CARRYING = (MOVES - CONTROL) | ops("Add Sub Sum Mul Div Neg Resize Clip Max Min Cast")
+_TOTALLING = _CARRYING | ops("ReduceSum ReduceMean")
 _PERIODIC = ops("Sin Cos Tan Mod")
-_COORDINATE_INPUTS = {"NonMaxSuppression": 0, "GridSample": 1, "RoiAlign": 1, "com.microsoft.GridSample": 1}
+_SAMPLING = ops("GridSample RoiAlign ms.GridSample")
 _BINNING = {
     f"ai.onnx.ml.{op}" for op in ("Binarizer", "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 }
@@ -23,7 +28,7 @@ _NARROW_INTEGERS = ("tensor(int8)", "tensor(uint8)", "tensor(int16)")  # Pixels 
 def large_beside_small(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     """From a running total, a count or a far offset, to where only its last digits matter.
 
-    That is a difference from a neighbour, a periodic function, or a coordinate: boxes that are shifted apart by class,
+    That is a difference from a neighbour, a periodic function, or a box: boxes that are shifted apart by class,
     for one, overlap by a few pixels at 600,000.
     """
     flow, half = facts.flow, facts.half
@@ -33,14 +38,57 @@ def large_beside_small(facts: Facts) -> Iterator[tuple[Step, Keep]]:
 
     ends, values = [], []
     for step in flow.steps:
-        if step.op in _COORDINATE_INPUTS:
-            values.append(step.inputs[_COORDINATE_INPUTS[step.op]])
+        if step.op == "NonMaxSuppression":
+            values.append(step.inputs[0])
         elif _needs_last_digits(facts, step, large):
             ends.append(step)
     values += [name for step in ends for name in step.inputs]
     reason = f"the last digits of a large total or coordinate matter later; {half.stall_text}"
     for step in (*ends, *flow.upstream(values, set(carriers).__contains__)):
         yield step, Keep("large beside small", reason, exact=True)
+
+
+def sampling_coordinates(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """From the last layers to the operator that samples an image, and on through the sums that refine a coordinate.
+
+    The error in pixels grows with the image, so small samples do not show it.
+    """
+    flow, half = facts.flow, facts.half
+    samplers = [step for step in flow.steps if step.op in _SAMPLING]
+    computing = flow.upstream(
+        [step.inputs[1] for step in samplers], lambda step: step.op in _CARRYING and not facts.is_layer(step)
+    )
+    refined = [step.key for step in computing if step.op in ("Add", "Sub") and len(flow.computed(step)) == 2]
+    refining = flow.downstream(refined, lambda step, _: step.op in ("Add", "Sub"))
+    reason = (
+        f"holds coordinates to sample at, which {half.label} rounds to whole pixels from {half.largest_count // 2} on"
+    )
+    return ((step, Keep("coordinates", reason)) for step in (*samplers, *computing, *refining))
+
+
+def tables_of_offsets(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """A small table of large numbers that are added to the last layer's result, such as each atom's own energy.
+
+    What the model predicts is the small part, and beside the offsets no relative error shows that it is lost.
+    """
+    flow, half = facts.flow, facts.half
+    for lookup in filter(facts.is_small_lookup, flow.steps):
+        if not half.epsilon < _rounding_error(facts, lookup.inputs[0]) < math.inf:
+            continue
+        later = flow.downstream([lookup.key], lambda step, value: step.op in _TOTALLING and value in step.data)
+        last = flow.upstream(flow.outputs, set(later).__contains__)
+        made = {name for step in (lookup, *later) for name in step.outputs}
+        added = (name for step in last if step.op in ("Add", "Sub", "Sum") for name in step.inputs if name not in made)
+        if not facts.activations.isdisjoint(added):
+            reason = f"adds the offsets of {lookup.inputs[0]!r} to a smaller prediction; {half.stall_text}"
+            yield from ((step, Keep("large beside small", reason, exact=True)) for step in (lookup, *last))
+
+
+def _rounding_error(facts: Facts, name: str) -> float:
+    if facts.is_too_big(name):
+        return math.inf
+    values = np.nan_to_num(tensors.to_array(facts.constants[name]), posinf=0, neginf=0)
+    return float(np.abs(values - values.astype(facts.half.dtype).astype(np.float32)).max(initial=0))
 
 
 def differences_of_inputs(facts: Facts) -> Iterator[tuple[Step, Keep]]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnx_fp16.graph.flow import Step
-from onnx_fp16.graph.operators import QUANTISERS
-from onnx_fp16.graph.types import is_integer
 from onnx_fp16.precision.facts import Facts
 from onnx_fp16.precision.plan import Keep
 
@@ -23,23 +21,3 @@ def with_broken_kernel(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     for step in facts.flow.steps:
         if fault := facts.kernel_fault(step):
             yield step, Keep(f"faulty {facts.half.label} kernel", f"in {facts.half.label}, {fault}")
-
-
-def integer_products(facts: Facts) -> Iterator[tuple[Step, Keep]]:
-    """Dynamic quantisation: a sum of int8 products becomes a float, and is multiplied by two tiny scales."""
-    flow, half = facts.flow, facts.half
-    reason = f"a sum of int8 products passes {half.largest:g}, and its scale is below {half.smallest_normal:.1e}"
-    keep = Keep("quantisation", reason, exact=True)
-    products = [step.key for step in flow.steps if step.op in ("MatMulInteger", "ConvInteger")]
-    casts = flow.downstream(
-        products, lambda step, read: step.op in ("Cast", "Add") and is_integer(flow.types.get(read))
-    )
-    scalings = [step for cast in casts for step in flow.readers.get(cast.key, ()) if step.op == "Mul"]
-    scales = [flow.producer.get(name) for step in scalings for name in step.inputs]
-    return ((step, keep) for step in (*scalings, *filter(None, scales)))
-
-
-def quantisers(facts: Facts) -> Iterator[tuple[Step, Keep]]:
-    reason = f"rounding its scale by {facts.half.rounding_text} would move the quantisation grid"
-    keep = Keep("quantisation", reason, exact=True)
-    return ((step, keep) for step in facts.flow.steps if step.op in QUANTISERS)

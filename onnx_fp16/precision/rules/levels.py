@@ -15,6 +15,8 @@ from onnx_fp16.precision.plan import Keep
 _MOVING = MOVES - CONTROL
 _TO_A_LOGARITHM = _MOVING | ops("Add Sum Max Clip Sqrt Mul Div Pow Cast ReduceSum ReduceMean")
 _MAGNITUDES = ops("Abs ReduceSumSquare ReduceL2")
+_LINEAR = _MOVING | ops("Add Sub Sum Neg Cast ReduceSum ReduceMean AveragePool STFT DFT")
+_LINEAR_IN_EACH = PRODUCTS | ops("Mul Einsum")
 _STATISTICS = SUMS | ops("ReduceMax ReduceMin GlobalAveragePool")
 _AFTER_THE_LAST_LAYER = _MOVING | ops("Add Sub Mul Div Cast Relu Clip Max Min")
 
@@ -26,6 +28,36 @@ def power_spectra(facts: Facts) -> Iterator[tuple[Step, Keep]]:
     for log in flow.steps:
         if log.op == "Log":
             yield from ((step, Keep("power spectrum", reason)) for step in _spectrum_before(flow, log))
+
+
+def front_ends(facts: Facts) -> Iterator[tuple[Step, Keep]]:
+    """The linear filters from a model's input to a power spectrum whose logarithm the layers then read.
+
+    A quiet band beside a loud one is what is left when large terms cancel, and the Log makes it count as much.
+    """
+    flow = facts.flow
+    logs = [step for step in flow.steps if step.op == "Log"]
+    if not logs:
+        return
+    later = flow.downstream(flow.inputs, lambda step, value: value in step.data)
+    signals = flow.inputs | {name for step in later for name in step.outputs}
+
+    def is_linear(step: Step) -> bool:
+        varying = [name for name in step.data if name in signals]
+        is_scaling = step.op == "Div" and step.inputs[1] not in signals
+        return not varying or is_scaling or step.op in _LINEAR or (step.op in _LINEAR_IN_EACH and len(varying) == 1)
+
+    reason = f"filters the input for a power spectrum, whose quiet bands drown in errors of {facts.half.rounding_text}"
+    for log in logs:
+        spectrum = _spectrum_before(flow, log)
+        filters = flow.upstream([step.inputs[0] for step in spectrum if _is_magnitude(flow, step)], is_linear)
+        filters = [step for step in filters if step not in spectrum]
+        made = {name for step in (*spectrum, *filters) for name in step.outputs}
+        starts = {name for step in filters for name in step.data} - made
+        if not filters or not facts.activations.isdisjoint(starts):
+            continue
+        if any(map(facts.is_layer, flow.downstream([log.key], lambda step, value: value in step.data))):
+            yield from ((step, Keep("front end", reason, exact=True, all_digits=True)) for step in filters)
 
 
 def _spectrum_before(flow: Flow, log: Step) -> list[Step]:
@@ -111,6 +143,8 @@ def _back_to_magnitudes(flow: Flow, values: list[str]) -> list[Step]:
     def inputs(step: Step) -> list[str]:
         # A magnitude may be taken in two steps, as in `Pow(Sqrt(re² + im²), 2)`.
         source = flow.producer.get(step.inputs[0])
+        while source and source.op in _MOVING and len(source.data) == 1:
+            source = flow.producer.get(source.data[0])
         is_first = _is_magnitude(flow, step) and not (source and source.op in ("Sqrt", "ReduceL2"))
         return [] if is_first else step.data
 

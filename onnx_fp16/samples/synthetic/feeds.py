@@ -32,6 +32,8 @@ class Recipe:
     """Take unnamed axes of all inputs but the first for the batch, as in a recurrent state."""
     positive: bool = False
     """Keep floats positive, for a model that takes their root or logarithm."""
+    descending: bool = False
+    """Of two numbers that are compared with the same stored values, make the first the greater."""
     filled: tuple[float, ...] = (1.0, 0.6, 0.85)
     """For each row in turn, the share that is not padding."""
     variant: int = 0
@@ -60,6 +62,8 @@ def make_feed(inputs: Sequence[Input], recipe: Recipe, fixed: Mapping[str, int],
         is_copied = (spec.is_data or spec.role is Role.CHOICE) and spec.dtype.kind != "b"
         if is_copied and isinstance(given, np.ndarray) and given.size:
             values = np.resize(given, shape)
+        elif spec.is_setting and spec.compared_range:
+            values = np.asarray(rng.uniform(*_bounds(spec, inputs, recipe), shape), spec.dtype)
         else:
             values = np.asarray(_values(spec, shape, recipe, length, rng)).astype(spec.dtype)
         feed[spec.name] = values
@@ -74,7 +78,7 @@ def distinct_feeds(
     """Where axes are fixed, many recipes come to the same feed. Those, and feeds that are too large, are left out."""
     seen = set()
     for recipe in recipes:
-        outline = (recipe.positive, recipe.filled, *shapes_of(inputs, recipe, fixed, like).values())
+        outline = (recipe.positive, recipe.descending, recipe.filled, *shapes_of(inputs, recipe, fixed, like).values())
         if outline not in seen:
             seen.add(outline)
             with suppress(InputError):
@@ -177,6 +181,19 @@ def _setting(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random
     if spec.dtype.kind in "iu":
         return np.full(shape, 1 if recipe.positive else 3)
     return rng.uniform(0.5, 1, shape)
+
+
+def _bounds(spec: Input, inputs: Sequence[Input], recipe: Recipe) -> tuple[float, float]:
+    """Where to draw a number that is compared with stored values. Two such numbers enclose the middle one."""
+    assert spec.compared_range
+    least, middle, greatest = spec.compared_range
+    if least == greatest:
+        least, greatest = least - (abs(middle) or 1) / 2, greatest + (abs(middle) or 1) / 2
+    alike = [each.name for each in inputs if each.is_setting and each.compared_range == spec.compared_range]
+    if len(alike) < 2:
+        return least, greatest
+    is_lower = (alike.index(spec.name) < len(alike) / 2) != recipe.descending
+    return (least, middle) if is_lower else (middle, greatest)
 
 
 def _signal(spec: Input, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator) -> np.ndarray:

@@ -163,4 +163,10 @@ def _recipes(inputs: Sequence[Input]) -> list[Recipe]:
         lengths = [64, 16, 8, 512, 3000, 4]
     plain = [Recipe(2, length, unnamed_is_batch=state) for length in lengths for state in (False, True)]
     unusual = [Recipe(1, lengths[0]), Recipe(2, 16, past=4), Recipe(2, 1, past=4), Recipe(8, 8), Recipe(1, 1)]
-    return [replace(recipe, positive=positive) for recipe in plain + unusual for positive in (False, True)]
+    orders = (False, True) if sum(spec.is_setting and bool(spec.compared_range) for spec in inputs) > 1 else (False,)
+    return [
+        replace(recipe, positive=positive, descending=descending)
+        for recipe in plain + unusual
+        for positive in (False, True)
+        for descending in orders
+    ]
