@@ -16,7 +16,7 @@ A single node is never split, so one huge matrix, or a Loop with huge weights, m
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -122,13 +122,22 @@ def segment_bytes() -> int:
     return int(given)
 
 
-def cut_at(model: ModelProto, borders: Collection[int]) -> Side:
-    """Segments that begin at these positions among the main graph's nodes, or as soon after them as is possible.
+def cut_at(model: ModelProto, starts: Collection[str]) -> Side:
+    """Segments that begin at the nodes with these first outputs, or as soon after them as is possible.
 
-    No If is opened, so every stage is a `Segment`.
+    An If is opened if it holds such a node.
     """
-    starts = {walk.key(model.graph.node[at]) for at in borders}
     return _Cutter(model, {}, budget=1, starts=starts).side(model.graph)
+
+
+def all_segments(side: Side) -> Iterator[Segment]:
+    """In the order of their nodes, with both branches of each If."""
+    for stage in side.stages:
+        if isinstance(stage, Branch):
+            yield from all_segments(stage.when_true)
+            yield from all_segments(stage.when_false)
+        else:
+            yield stage
 
 
 def run_side(side: Side, feed: Feed, run_segment: Callable[[Segment, Feed], Outputs]) -> Outputs:
@@ -204,7 +213,10 @@ class _Cutter:
         return Side(stages, results)
 
     def should_open(self, node: NodeProto, weights: set[str]) -> bool:
-        if walk.op(node) != "If" or self.size(weights) <= self.budget:
+        if walk.op(node) != "If":
+            return False
+        inner = (each for body in walk.subgraphs(node) for each in body.node)
+        if self.size(weights) <= self.budget and not any(walk.key(each) in self.starts for each in inner):
             return False
         passed = [name for name in (*walk.reads(node), *node.output) if name and not self.is_weight(name)]
         return all(self.types.get(name) in _CAN_BE_PASSED for name in passed)

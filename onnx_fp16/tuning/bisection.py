@@ -202,9 +202,16 @@ class Bisection:
         wanted = self.trials.goal.score
         aim = (self.floor + 1) / 2 if self.floor > wanted / 2 else wanted
         limits = _Limits(aim, _PREDICTED**2)
-        count = fewest_that_reach(aim, at_least=self.count_to_keep(parts, limits.variance))
+        predicted = self.count_to_keep(parts, limits.variance)
+        count = fewest_that_reach(aim, at_least=predicted)
 
-        if self.trials.amplifies:  # Other rows will need all of the margin.
+        # What a narrow pass may not spend on its margin, a repair may not spend on more room than other rows need.
+        safe = min(BARELY, 1 / self.trials.headroom)
+        if aim < safe and total_cost(parts[predicted:count]) > FOR_A_BARE_PASS:
+            fewer = fewest_that_reach(safe, at_least=predicted)
+            if total_cost(parts[fewer:count]) > FOR_A_BARE_PASS:
+                count, aim, limits = fewer, safe, _Limits(safe, limits.variance)
+        if self.trials.amplifies:  # Other rows will need all of that margin.
             return count, limits
         # A margin is not worth the larger part of the model, nor the share that the user demands.
         # Give up the prediction first, and then the aim in steps.

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from onnx_fp16.graph.flow import Step
 from onnx_fp16.precision.plan import Findings, Plan
 from onnx_fp16.precision.planner import Planner
-from onnx_fp16.samples.scenario import ONCE
+from onnx_fp16.report.data import AIM
+from onnx_fp16.samples.scenario import ONCE, Recurrence
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.segment_cache import ApplyPlan, SegmentCache
 from onnx_fp16.verification.comparison import Comparison
@@ -42,11 +44,17 @@ class PlanRunner:
     def workload(self) -> Workload:
         return sketch_workload(self.judge, self.planner.flow)
 
-    def measure(self, findings: Findings) -> Measured:
-        """The whole model, on all the evidence."""
+    def measure(self, findings: Findings, earlier: Comparison) -> Measured:
+        """The whole model, on all the evidence. A long run that was well within tolerance is left to the check."""
         self.close()  # Its memory is needed, and the segments load again if there is another trial.
         model = self._apply(self.planner.flow.model, self.planner.plan(findings))
-        return Measured(findings, self.judge.compare_on_everything(model))
+        evidence, scores = self.judge.evidence, earlier.scores()
+        settled = [
+            each for each in evidence.rollouts if isinstance(each.scenario, Recurrence) and scores.get(each, 1) <= AIM
+        ]
+        found = self.judge.compare_on_everything(model, but=settled)
+        kept = earlier.within(replace(evidence, samples=[], rollouts=settled, probes=[]))
+        return Measured(findings, found.with_more(replace(kept, evidence=evidence)) if kept and settled else found)
 
     def compare(self, plan: Plan, samples: Sequence[Sample], give_up_above: float) -> Comparison:
         in_segments = None

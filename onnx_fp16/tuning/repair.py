@@ -50,7 +50,7 @@ def _mended(runner: PlanRunner, start: Measured, mend: Callable[[PlanRunner, Mea
     findings = mend(runner, start)
     if findings is start.findings:
         return start
-    measured = runner.measure(findings)
+    measured = runner.measure(findings, start.comparison)
     return measured if measured.comparison.score <= 1 or start.comparison.score > 1 else start
 
 

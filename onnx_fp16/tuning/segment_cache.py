@@ -15,20 +15,20 @@ The results steer the search and nothing else. The verdict is always on the whol
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from cachetools import LRUCache
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from onnx_fp16.graph import walk
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.precision.plan import Plan
 from onnx_fp16.runtime.feeds import Feed, Outputs, arrays
 from onnx_fp16.runtime.runner import Runner
-from onnx_fp16.runtime.segments import SEGMENT_BYTES, Segment, cut_at, run_side, segment_bytes
+from onnx_fp16.runtime.segments import SEGMENT_BYTES, Segment, all_segments, cut_at, run_side, segment_bytes
 from onnx_fp16.storage import tensors
 from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.sample import Sample
@@ -46,8 +46,8 @@ _REMEMBERED_BYTES = SEGMENT_BYTES // 2
 class SegmentCache:
     def __init__(self, flow: Flow, workload: Workload, judge: Judge, apply: ApplyPlan) -> None:
         self._judge, self._apply = judge, apply
-        self._side = cut_at(flow.model, _borders(flow, workload))
-        self._names = {stage: _own_names(stage) for stage in self._side.stages if isinstance(stage, Segment)}
+        self._side = cut_at(flow.model, set(_borders(flow.model.graph, workload)))
+        self._names = {segment: _own_names(segment) for segment in all_segments(self._side)}
         self._loaded = {segment: _Runners(_LOADED_VERSIONS) for segment in self._names}
         self._returned: LRUCache[Hashable, Outputs] = LRUCache(_REMEMBERED_BYTES, getsizeof=_bytes_of)
         weights = sum(tensors.byte_size(stored.tensor) for stored in flow.stored.values())
@@ -109,29 +109,31 @@ class _Runners(LRUCache[Hashable, Runner]):
             self.popitem()
 
 
-def _borders(flow: Flow, workload: Workload) -> list[int]:
-    """The positions of the nodes that begin a segment.
+def _borders(graph: GraphProto, workload: Workload) -> Iterator[str]:
+    """The first outputs of the nodes that begin a segment, in the graph and in the branches of its Ifs.
 
     The segments are about equal in effort. Near each ideal border, the cut is made where least data crosses. If
     even that is much, as it is among the scores of a long attention, passing it on would cost more than the cut saves.
     """
-    nodes = flow.model.graph.node
+    nodes = [node for node in graph.node if walk.op(node) != "Constant"]
+    for branch in (body for node in nodes if walk.op(node) == "If" for body in walk.subgraphs(node)):
+        yield from _borders(branch, workload)
     count = min(_MOST_SEGMENTS, len(nodes) // _FEWEST_NODES)
     if count < 2:
-        return []
+        return
     written = np.array([sum(workload.elements.get(name, 0.0) for name in node.output) for node in nodes])
     work = np.array([sum(workload.work.get(walk.key(n), 0.0) for n in walk.with_inner_nodes([node])) for node in nodes])
     effort = np.cumsum(sum(part / max(part.sum(), 1) for part in (np.ones(len(nodes)), written, work)))
     ideal = effort[-1] * (np.arange(count) + 0.5) / count
-    crossing = _crossing(flow, workload.elements)
+    crossing = _crossing(nodes, workload.elements)
     windows = itertools.pairwise(np.searchsorted(effort, ideal) + 1)
     narrowest = [start + int(crossing[start:end].argmin()) for start, end in windows if start < end]
-    return [at for at in narrowest if crossing[at] <= max(_WIDEST_BORDER * written.sum() / count, _FEW_ELEMENTS)]
+    widest = max(_WIDEST_BORDER * written.sum() / count, _FEW_ELEMENTS)
+    yield from (walk.key(nodes[at]) for at in narrowest if crossing[at] <= widest)
 
 
-def _crossing(flow: Flow, elements: Mapping[str, float]) -> np.ndarray:
+def _crossing(nodes: Sequence[NodeProto], elements: Mapping[str, float]) -> np.ndarray:
     """For each position, how many elements were computed before it and are read from there on."""
-    nodes = flow.model.graph.node
     last_use = {name: at for at, node in enumerate(nodes) for name in walk.reads(node)}
     changes = np.zeros(len(nodes) + 1)
     for at, node in enumerate(nodes):

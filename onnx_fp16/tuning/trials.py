@@ -59,7 +59,7 @@ class Trials:
         self._first = first
         # Rollouts and probes are long, and more fp32 does not spoil one that passed. The final check runs them all.
         needed = [sample for sample, score in first.scores().items() if score > 1 or not sample.is_derived]
-        self.amplifies = first.headroom > 1
+        self.headroom, self.amplifies = first.headroom, first.headroom > 1
         needed = with_a_typical_one(needed, _HARDEST_IF_AMPLIFIED if self.amplifies else HARDEST)
         self._all_samples = hardest_rows(self.judge, needed, first.row_scores, _HARDEST_IF_AMPLIFIED)
         if first.fault:
@@ -140,6 +140,9 @@ class Trials:
                 group.weights for group in self.groups if (keep := plan.kept.get(group.keys[0])) and keep.exact
             )
             self._best = min(self._best, _Standing(comparison.score, in_fp32), key=_Standing.rank)
+        elif comparison.by_sample:  # The sample that ended this trial is the likeliest to end the next.
+            culprit = next(iter(comparison.scores()))
+            self._all_samples = sorted(self._all_samples, key=lambda sample: sample is not culprit)
         return comparison.score
 
     def keeping(self, exact: Iterable[Partition], with_rounded_weights: Iterable[Partition] = ()) -> Findings:
@@ -164,7 +167,7 @@ class Trials:
         advance(f"repair: {self._state()}", self.runs, self.goal.runs)
         self.runs += 1
         self._runner.trials += 1
-        key = (plan.decisions(), tuple(samples), give_up_above)  # Joining regions can make one plan of two findings.
+        key = (plan.decisions(), frozenset(samples), give_up_above)  # Two findings can give one plan.
         if key not in self._comparisons:
             self._comparisons[key] = self._runner.compare(plan, samples, give_up_above)
         return self._comparisons[key]

@@ -65,9 +65,10 @@ class Judge:
     def open_for_measuring(self, model: ModelProto, instrument: Instrument) -> Runner:
         return self.backend.open_for_measuring(model, self.seeds, instrument)
 
-    def compare_on_everything(self, candidate: ModelProto) -> Comparison:
+    def compare_on_everything(self, candidate: ModelProto, but: Sequence[Sample] = ()) -> Comparison:
         """On the samples, the rollouts and the probes."""
-        return self.without_unsteady_probes(self.compare(candidate, self.evidence.everything, shows_progress=True))
+        samples = [sample for sample in self.evidence.everything if sample not in but]
+        return self.without_unsteady_probes(self.compare(candidate, samples, shows_progress=True))
 
     def without_unsteady_probes(self, found: Comparison) -> Comparison:
         missed = (probe for probe in self.evidence.probes if probe in found.missed)
@@ -102,7 +103,7 @@ class Judge:
             found = replace(self.tally(play, samples, give_up_above), cpu_nodes=runner.cpu_nodes)
         if self.selecting and not self.config.strict and any(each.score > 1 for each in found.measurements):
             with suppress(RunError):  # The choices do not even fit the reference, so the failure stands.
-                return self._with_rows_matched(candidate, samples, found) or found
+                return self._with_rows_matched(candidate, samples, found, give_up_above) or found
         return found
 
     def tally(self, play: Callable[[Sample], Outputs], samples: Sequence[Sample], give_up_above: float) -> Comparison:
@@ -132,7 +133,7 @@ class Judge:
         return self._steady[probe]
 
     def _with_rows_matched(
-        self, candidate: ModelProto, samples: Sequence[Sample], plain: Comparison
+        self, candidate: ModelProto, samples: Sequence[Sample], plain: Comparison, give_up_above: float
     ) -> Comparison | None:
         """The comparison with near ties in selections excused. None if the `plain` one stands.
 
@@ -171,6 +172,8 @@ class Judge:
                 )
                 tally.add(sample, {name: expected[name] for name in sample.expected.names}, actual)
                 tally.add_selections(excused, reached, sample)
+                if tally.score_so_far > give_up_above:
+                    break
         return tally.comparison(free.cpu_nodes)
 
     @cached_property

@@ -30,6 +30,7 @@ _WINDOW_ENDS = (16, 128, 1024, 2048, 3072, 4096)
 _RECURRENCE_SECONDS = 12.0  # Nominal ones, for all steps together.
 _FEWEST_STEPS_FOR_A_GUESS = 128
 _MOST_FEEDS = 64  # That a recurrence goes through in its last steps. They are held in memory.
+_SETTLED_AFTER = 1024  # If a nudge has stopped growing by this step, the model is not chaotic.
 _NUDGE = 1e-5
 UNSTEADY = 1e-2
 """If a nudge to the input changes the fp32 model's output by more than this, no answer is right there."""
@@ -165,10 +166,16 @@ def _steady_windows(recurrence: Recurrence, run_steps: RunSteps, start: Feed) ->
         has_exploded = not peak <= first_peaks[name] * _WINDOW_ENDS[-1]  # A running total grows far more slowly.
         return not has_exploded and relative_error(window, other) <= _CHAOTIC * _NUDGE
 
-    runs = (recurrence.each_window(run_steps, feed) for feed in (start, nudged(start)))
-    for window, other in zip(*runs, strict=True):
+    others, last_error, has_settled = recurrence.each_window(run_steps, nudged(start)), 0.0, False
+    for end, window in zip(recurrence.window_ends, recurrence.each_window(run_steps, start), strict=True):
+        other = window if has_settled else next(others)
         if not all(is_steady(name, window[name], other[name]) for name in window):
             return
+        error = max(
+            (relative_error(window[name], other[name]) for name in window if window[name].dtype.kind == "f"), default=0
+        )
+        has_settled = end >= _SETTLED_AFTER and error <= max(last_error, _NUDGE)
+        last_error = error
         yield window
 
 

@@ -30,7 +30,7 @@ class Workload:
     work: dict[str, float]
     """Multiply-adds by step. A loop's body counts once."""
     elements: dict[str, float]
-    """The size of each float value of the main graph."""
+    """The size of each float value that is computed."""
 
 
 def measure_work(judge: Judge, flow: Flow) -> dict[str, float]:
@@ -40,16 +40,18 @@ def measure_work(judge: Judge, flow: Flow) -> dict[str, float]:
 
 def sketch_workload(judge: Judge, flow: Flow) -> Workload:
     """On the smallest sample."""
-    values = [name for node in flow.model.graph.node for name in node.output if flow.types.get(name) == FLOAT]
-    return _measure(judge.backend, flow, _chosen(judge, flow, rank=0), values)
+    return _measure(judge.backend, flow, _chosen(judge, flow, rank=0), _computed_floats(flow))
 
 
 def measure_cost(backend: Backend, flow: Flow, feed: Feed) -> Cost:
     """Unlike an estimate, it sees into branches, and past operators whose shapes ONNX cannot infer."""
-    found = _measure(backend, flow, [feed], [step.key for step in flow.steps if flow.types.get(step.key) == FLOAT])
-    computed = sum(max(count, 0) for count in found.elements.values())
+    found = _measure(backend, flow, [feed], _computed_floats(flow))
     given = sum(array.size for value in feed.values() for array in arrays(value))
-    return cost_from_counts(flow, sum(found.work.values()), computed, given)
+    return cost_from_counts(flow, sum(found.work.values()), sum(found.elements.values()), given)
+
+
+def _computed_floats(flow: Flow) -> list[str]:
+    return [name for name in flow.producer if flow.types.get(name) == FLOAT]
 
 
 def _chosen(judge: Judge, flow: Flow, rank: float) -> list[Feed]:
@@ -73,8 +75,8 @@ def _measure(backend: Backend, flow: Flow, feeds: Iterable[Feed], sized: Sequenc
             for step in steps:
                 if extents.keys() >= set(operands(step)):  # Not so in a branch that was not taken.
                     work[step.key] += multiply_adds(step, extents)
-            for name in sized:
-                elements[name] += float(read[name][0])
+            for name in read.keys() & sized:
+                elements[name] += max(float(read[name][0]), 0.0)
     return Workload(dict(work), dict(elements))
 
 

@@ -1,10 +1,12 @@
 """Writes a random model line by line, in the text that `onnx.parser` reads."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
+import onnxruntime
 
-from tests.kit import parse, run
+from tests.kit import parse
 
 
 class Script:
@@ -78,17 +80,23 @@ class Script:
         return parse(text, self.opset, 10, **self.stored)
 
 
+def plain_session(model):
+    """Without onnxruntime's own rewrites, which make some invalid graphs run."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
 def answered(model, feeds):
     """Each feed that the model takes and has finite answers to, with those."""
     found = []
-    for feed in feeds:
-        try:
-            outputs = run(model, feed)
-        except Exception:  # onnxruntime's exceptions share no narrower base.
-            continue
-        if all(np.isfinite(output).all() for output in outputs):
-            found.append((feed, outputs))
-    return found
+    with suppress(Exception):  # onnxruntime's exceptions share no narrower base.
+        session = plain_session(model)
+        for feed in feeds:
+            with suppress(Exception):
+                found.append((feed, session.run(None, feed)))
+    return [(feed, outputs) for feed, outputs in found if all(np.isfinite(output).all() for output in outputs)]
 
 
 def assert_alike(actual, expected, tolerance):

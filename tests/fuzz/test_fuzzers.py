@@ -23,7 +23,7 @@ from onnx_fp16.testing import simulated_session
 from onnx_fp16.tuning.ranges import Range
 from onnx_fp16.tuning.streams import find_stream_scales, rescale_streams
 from tests.fuzz import fusions, masks, opsets, segments, sizes, streams
-from tests.fuzz.script import answered, assert_alike
+from tests.fuzz.script import answered, assert_alike, plain_session
 from tests.kit import nodes, run
 
 SEEDS = range(1000 if os.environ.get("ONNX_FP16_ALL_CASES") else 40)
@@ -48,8 +48,9 @@ def fuzz(case, check):
 
 
 def assert_same_answers(model, answers, tolerance=1e-4):
+    session = plain_session(model)
     for feed, expected in answers:
-        assert_alike(run(model, feed), expected, tolerance)
+        assert_alike(session.run(None, feed), expected, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_a_scaled_stream_changes_no_answer(tmp_path):
         planner = Planner(canonicalise(load(model, scratch)).model, OptimizationConfig(), Selection(), CUDA)
         scales = find_stream_scales(planner, ranges_of(model, answers[0][0]), scratch)
         write(rescale_streams(planner, scales, scratch), tmp_path / "scaled.onnx")
-        assert_same_answers(tmp_path / "scaled.onnx", answers)
+        assert_same_answers(onnx.load(tmp_path / "scaled.onnx"), answers)
         return ["scaled"] * bool(scales.bits)
 
     assert fuzz(streams.case, check)["scaled"] > len(SEEDS) / 5

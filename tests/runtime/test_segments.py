@@ -94,7 +94,8 @@ def test_a_container_with_little_memory_gets_smaller_segments(monkeypatch):
 def test_a_segment_declares_the_ranks_of_what_it_is_fed_and_the_lengths_of_sizes():
     """onnxruntime's optimiser crashes on some graphs whose inputs have no rank."""
     with scratch_space() as scratch:
-        *_, last = segments.cut_at(load(resized()[0], scratch).model, [37]).stages
+        model = load(resized()[0], scratch).model
+        *_, last = segments.cut_at(model, model.graph.node[37].output).stages
     feed = {"sizes": np.array([4, WIDTH]), f"h{LAYERS - 1}": normal(4, WIDTH)}
     declared = {value.name: declared_shape(value) for value in last.model_for(last.outline(feed)).graph.input}
     assert declared == {"sizes": (2,), f"h{LAYERS - 1}": (None, None)}

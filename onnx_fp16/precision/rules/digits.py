@@ -79,7 +79,7 @@ def tables_of_offsets(facts: Facts) -> Iterator[tuple[Step, Keep]]:
         last = flow.upstream(flow.outputs, set(later).__contains__)
         made = {name for step in (lookup, *later) for name in step.outputs}
         added = (name for step in last if step.op in ("Add", "Sub", "Sum") for name in step.inputs if name not in made)
-        if not facts.activations.isdisjoint(added):
+        if not flow.producer.keys().isdisjoint(added):
             reason = f"adds the offsets of {lookup.inputs[0]!r} to a smaller prediction; {half.stall_text}"
             yield from ((step, Keep("large beside small", reason, exact=True)) for step in (lookup, *last))
 
