@@ -31,6 +31,7 @@ from onnx_fp16.samples.given import is_one_example
 from onnx_fp16.samples.readers.columns import NamedColumns
 from onnx_fp16.samples.torch_arguments import LabelledBatches
 
+_CONFIRMING_ACCURACY = 0.9
 _TUNING_CASES = 4
 _BATCH_SIZE, _VOCABULARY_BATCH_SIZE, _VOCABULARY = 16, 2, 4096
 
@@ -104,6 +105,11 @@ def _first_and_all(data: Any) -> tuple[Any, Any]:
     return LabelledBatches(head), chain(head, stream)
 
 
+def _confirms_the_recipe(scores: Mapping[str, Mapping[str, float | None]]) -> bool:
+    """On a wrong scale, a classifier does not get nine images of ten right."""
+    return max((each or 0.0 for each in scores.get("accuracy", {}).values()), default=0.0) >= _CONFIRMING_ACCURACY
+
+
 @np.errstate(all="ignore")
 def _evaluate(
     workspace: Workspace,
@@ -134,6 +140,8 @@ def _evaluate(
             tally.add(case, answers)
         scores = tally.scores()
     subject = task.subject
+    if (refusal := subject.recipes.unless_confirmed) and not _confirms_the_recipe(scores):
+        raise refusal
     notes = ["The model is already fp16, and was evaluated as it is."] * subject.is_half
     has_half_reference = bool(subject.reference and subject.reference.is_half)
     notes += ["The reference is fp16 too. Its figures stand where fp32's otherwise do."] * has_half_reference

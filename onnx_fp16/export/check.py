@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -30,17 +30,18 @@ def check_export(path: Path, reference: Callable[[Feed], Feed], feeds: Feeds) ->
     assert feeds, "an export is never passed unchecked"
     errors = []
     with GraphFile(path) as graph:
+        answers = graph.run_each(feeds)
         for done, feed in enumerate(feeds):
             advance("compare with torch", done, len(feeds))
-            errors.append(_checked_error(graph, reference, feed))
+            errors.append(_checked_error(graph, answers, reference, feed))
     return max(errors)
 
 
-def _checked_error(graph: GraphFile, reference: Callable[[Feed], Feed], feed: Feed) -> float:
+def _checked_error(graph: GraphFile, answers: Iterator[Feed], reference: Callable[[Feed], Feed], feed: Feed) -> float:
     with explained(f"The torch model does not run on inputs {describe(feed)}"):
         expected = reference(feed)
     try:
-        actual = graph.run(feed)
+        actual = next(answers)
     except InputError as error:
         raise _failure(graph, math.inf, f"The exported {error}") from error
     gaps = _gaps(actual, expected)

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 import transformers
 from torch.nn.utils import parametrize
+from transformers.models.auto.auto_factory import _get_model_class
 
 from onnx_fp16.errors import InputError
+from onnx_fp16.export.absent_weights import load_without_weights, own
 from onnx_fp16.export.experts import export_all_experts
 from onnx_fp16.export.tracing import Computation
 from onnx_fp16.libraries import explained, quietly
@@ -22,6 +24,7 @@ from onnx_fp16.samples.builtin import MAIN_INPUTS, builtin_batches
 from onnx_fp16.samples.graph_file import describe
 from onnx_fp16.samples.preprocessing import Preprocessor
 from onnx_fp16.storage.folder import ModelFolder
+from onnx_fp16.storage.shards import shelved_tensors
 
 # Eager attention is plain matrix products and a softmax, which can be simulated, repaired and fused.
 MODEL_OPTIONS: dict[str, Any] = {
@@ -59,13 +62,7 @@ class Checkpoint:
         """The model in fp32, as `auto_class` builds it."""
         config = self.config
         with explained(f"{self.folder.name} could not be loaded by {auto_class}"), quietly():
-            model, loading = getattr(transformers, auto_class).from_pretrained(
-                self.folder.backbone,
-                config=config,
-                trust_remote_code=self.trust_remote_code,
-                output_loading_info=True,
-                **MODEL_OPTIONS,
-            )
+            model, loading = self._from_pretrained(getattr(transformers, auto_class), config)
         # transformers fills missing weights at random. Many are never read: NaN shows which kind they are.
         self._missing_weights = sorted(loading["missing_keys"])
         for name, weight in model.named_parameters():
@@ -74,9 +71,29 @@ class Checkpoint:
         # Weight normalisation would otherwise be computed anew, in fp16, on every run.
         for module in list(model.modules()):
             for name in list(getattr(module, "parametrizations", ())):
+                for weight in module.parametrizations[name].parameters():
+                    own(weight)
                 parametrize.remove_parametrizations(module, name)
         export_all_experts(model)
         return model.eval()
+
+    def _from_pretrained(self, kind: Any, config: Any) -> tuple[Any, Any]:
+        """Only transformers' own classes are known to take the weights as a state dict."""
+        options = MODEL_OPTIONS | {"output_loading_info": True}
+        is_foreign = (self.trust_remote_code and getattr(config, "auto_map", None)) or "timm" in config.model_type
+        by_config = getattr(kind, "_model_mapping", None)
+        if is_foreign or (by_config is not None and type(config) not in by_config):
+            return kind.from_pretrained(
+                self.folder.backbone, config=config, trust_remote_code=self.trust_remote_code, **options
+            )
+        if by_config is not None:
+            kind = _get_model_class(config, by_config)
+        if kind.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()
+        return load_without_weights(
+            shelved_tensors(self.folder.weight_files()),
+            lambda weights: kind.from_pretrained(None, config=config, state_dict=weights, **options),
+        )
 
     def try_out(self, computation: Computation, feed: Feed) -> Feed:
         """Torch's outputs for `feed`, once it is clear that they rest on no missing weight."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from pathlib import Path
 
 from onnx_fp16.config import OptimizationConfig
+from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.export.checkpoint import Checkpoint
+from onnx_fp16.export.repeats import allowing_copies
 from onnx_fp16.export.saving import errors_against_torch, save_graph
 from onnx_fp16.export.tasks import choose_task
 from onnx_fp16.progress import advance
@@ -26,10 +29,21 @@ def export_pretrained(
     checkpoint = Checkpoint(preprocessor.folder, preprocessor, config.trust_remote_code)
     task = choose_task(checkpoint, config.task)
     advance(f"export for {task.name}")
-    exported = {target / f"{stem}.onnx": g for stem, g in task.export(checkpoint, task.auto_class).items()}
-    for path, graph in exported.items():
-        save_graph(graph, path, config.opset)
-    if not config.verify:
-        return dict.fromkeys(exported), FolderSamples()
-    samples = default_samples([GraphFile(path) for path in exported], preprocessor, scratch)
-    return errors_against_torch(exported, samples), samples
+
+    def exported(must_check: Sized) -> tuple[dict[Path, float | None], FolderSamples]:
+        graphs = {target / f"{stem}.onnx": g for stem, g in task.export(checkpoint, task.auto_class).items()}
+        for path, graph in graphs.items():
+            save_graph(graph, path, config.opset)
+        if not config.verify and not len(must_check):
+            return dict.fromkeys(graphs), FolderSamples()
+        samples = default_samples([GraphFile(path) for path in graphs], preprocessor, scratch)
+        return errors_against_torch(graphs, samples), samples
+
+    with allowing_copies() as copied:
+        try:
+            return exported(must_check=copied)
+        except (InputError, VerificationError):
+            if not copied:
+                raise
+    advance("trace every layer")
+    return exported(must_check=())

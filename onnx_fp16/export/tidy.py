@@ -10,6 +10,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
+from onnx_fp16.export.borrowing import mark_transposed
+from onnx_fp16.export.copying import SCOPES, expand_repeats
 from onnx_fp16.export.reshapes import copy_unchanged_axes
 
 # Where `Computation` keeps the model, which torch puts before every weight's and module's name.
@@ -18,12 +20,13 @@ _PREFIX = "model."
 
 def tidy(model: ir.Model, output_names: Sequence[str]) -> None:
     common.InlinePass()(model)
-    _shorten_weight_names(model.graph)
-    _store_weights_transposed(model.graph)
     # Resolves CastLike and sequences of tensors, which have no place in a finished model.
     fold_constants(model, should_fold=_may_fold)
     copy_unchanged_axes(model.graph)
+    expand_repeats(model)
     common.RemoveUnusedNodesPass()(model)
+    _shorten_weight_names(model.graph)
+    _store_weights_transposed(model.graph)
     common.RemoveUnusedOpsetsPass()(model)
     _name_outputs(model.graph, output_names)
     _name_nodes_by_module(model.graph)
@@ -61,6 +64,7 @@ def _store_weights_transposed(graph: ir.Graph) -> None:
         *stack, rows, columns = stored.shape.numpy()
         weight.shape = ir.Shape([*stack, columns, rows])
         weight.const_value = _transposed(stored, weight.shape)
+        mark_transposed(weight)
         for node in readers:
             node.outputs[0].replace_all_uses_with(weight)
             graph.remove(node, safe=True)
@@ -95,7 +99,7 @@ def _name_nodes_by_module(graph: ir.Graph) -> None:
     seen: Counter[str] = Counter()
     for node in graph.all_nodes():
         # The value reads "['', 'model', 'model.encoder', 'linear_3']": the modules, then torch's own name.
-        scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1::2]
+        scopes = node.metadata_props.get(SCOPES, "").split("'")[1::2]
         module = scopes[-2].split(".")[1:] if len(scopes) > 1 else []
         name = "/".join(["", *module, node.op_type])
         node.name = f"{name}_{seen[name]}" if seen[name] else name

@@ -12,8 +12,11 @@ import torch
 from onnxscript.version_converter import convert_version
 
 from onnx_fp16.errors import InputError
+from onnx_fp16.export import borrowing
+from onnx_fp16.export.absent_weights import reading_weights, sources
 from onnx_fp16.export.axes import Axes, name_axes
 from onnx_fp16.export.padding_masks import plain_padding_masks
+from onnx_fp16.export.repeats import marking_repeats
 from onnx_fp16.export.tidy import tidy
 from onnx_fp16.libraries import explained, quietly
 from onnx_fp16.runtime.feeds import Feed
@@ -41,7 +44,7 @@ class Computation(torch.nn.Module):
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Feed:
         """The outputs according to torch."""
-        with torch.no_grad(), quietly():
+        with torch.no_grad(), quietly(), reading_weights(self):
             return {name: value.detach().numpy() for name, value in self._function(_tensors(feed)).items()}
 
 
@@ -61,19 +64,26 @@ class Exported:
         if opset and opset < OPSET:
             _lower(self.model, opset)
         self.model.ir_version = IR_VERSION
-        ir.save(self.model, path, external_data=f"{path.name}_data", size_threshold_bytes=1024)
+        borrowing.save(self.model, path)
 
 
-def trace(computation: Computation, example: Feed, axes: Axes) -> Exported:
+def trace(computation: Computation, example: Feed, axes: Axes, outputs: Feed | None = None) -> Exported:
     """Export `computation`. The `axes` stay dynamic where the model allows it.
 
-    No such axis of `example` may have size 0 or 1, which torch takes for a constant.
+    No such axis of `example` may have size 0 or 1, which torch takes for a constant. `outputs` are torch's for
+    it, if they are known.
     """
     name = type(computation.model).__name__
     with explained(f"{name} does not run on inputs {describe(example)}"):
-        outputs = computation.run(example)
+        outputs = outputs or computation.run(example)
     dynamic = {key: dict.fromkeys(axes.get(key, ()), torch.export.Dim.AUTO) for key in example}
-    with explained(f"torch could not export {name}"), quietly(), torch.no_grad(), plain_padding_masks():
+    with (
+        explained(f"torch could not export {name}"),
+        quietly(),
+        torch.no_grad(),
+        plain_padding_masks(),
+        marking_repeats(computation),
+    ):
         program = torch.onnx.export(
             computation,
             kwargs={"feed": _tensors(example)},
@@ -85,7 +95,9 @@ def trace(computation: Computation, example: Feed, axes: Axes) -> Exported:
             verbose=False,
         )
         assert program is not None
+        borrowing.mark_borrowed(program.model.graph, sources(computation))
         tidy(program.model, list(outputs))
+        borrowing.hide_borrowed(program.model.graph)
     name_axes(program.model.graph, axes)
     return Exported(program.model, computation.run)
 

@@ -42,6 +42,8 @@ class Executor:
         process, number = worker(), next(_session_numbers)
         arguments = (number, model.source, model.folder, self._settings(timed))
         cpu_nodes = process.call("open", *arguments, time_limit=model.bulk.seconds_to_load(), provider=self.provider)
+        if model.widened:
+            process.call("widen", number, model.widened, time_limit=model.bulk.seconds_to_load())
         return Session(process, number, self, model.bulk, cpu_nodes)
 
     def log_of_opening(self, model: Portable) -> str:

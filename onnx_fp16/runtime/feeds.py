@@ -22,6 +22,8 @@ Outputs = dict[str, Any]
 
 RunModel = Callable[[Feed], Outputs]
 """Runs one model, and raises `RunError` if it refuses the feed."""
+RunTogether = Callable[[Sequence[Feed], Mapping[str, str], list[str]], list[Outputs]]
+"""Takes feeds that are known beforehand, the states that each hands to the next, and the outputs to return."""
 RunSteps = Callable[[Feed, Steps], tuple[Feed, list[Outputs]]]
 """Returns the feed that would come next, and the outputs that were recorded."""
 
@@ -51,6 +53,8 @@ def _in_precision(value: Any, dtype: np.dtype) -> Any:
         return [_in_precision(item, dtype) for item in value]
     if isinstance(value, np.ndarray) and value.dtype.kind == dtype.kind == "f":
         with np.errstate(over="ignore"):
+            if value.size > 1 and not any(value.strides):  # One number that stands for a whole array stays one.
+                return np.broadcast_to(dtype.type(value.flat[0]), value.shape)
             return value.astype(dtype, copy=False)
     return value
 

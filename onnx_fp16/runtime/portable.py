@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from onnx import ModelProto
 
 from onnx_fp16.graph import edit
 from onnx_fp16.runtime.time_limits import Bulk
+from onnx_fp16.runtime.weights import Widened, take_borrowed
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.contents import all_tensors
 from onnx_fp16.storage.reader import Loaded
@@ -22,6 +24,7 @@ class Portable(NamedTuple):
     folder: str | None = None
     """The folder that its references to big tensors are relative to."""
     bulk: Bulk = Bulk()
+    widened: Sequence[Widened] = ()
 
 
 def as_written(file: Loaded, scratch: Scratch) -> Portable:
@@ -32,7 +35,8 @@ def as_written(file: Loaded, scratch: Scratch) -> Portable:
     """
     if file.path and tensors.is_text(str(path := file.path.absolute())):
         home = path.resolve().parent
-        if all(data.is_relative_to(home) for data in file.data_files):
+        borrows = any(map(tensors.borrowed, file.model.graph.initializer))
+        if not borrows and all(data.is_relative_to(home) for data in file.data_files):
             return Portable(str(path), bulk=Bulk.of(file.model))
     return portable(file.model, scratch)
 
@@ -41,9 +45,10 @@ def portable(model: ModelProto, scratch: Scratch) -> Portable:
     """onnxruntime reads external data only from under one folder, so this finds one that holds it all."""
     model = edit.copy(model)
     scratch.settle(model)
+    bulk, widened = Bulk.of(model), take_borrowed(model)
     references = [tensor for tensor, _ in all_tensors(model) if tensors.is_reference(tensor)]
     if not references:
-        return Portable(model.SerializeToString(), bulk=Bulk.of(model))
+        return Portable(model.SerializeToString(), None, bulk, widened)
     paths = {tensors.span(tensor).path for tensor in references}
     if len({Path(path).anchor for path in paths}) > 1:  # They lie on several drives.
         for tensor in references:
@@ -54,4 +59,4 @@ def portable(model: ModelProto, scratch: Scratch) -> Portable:
     for tensor in references:
         where = tensors.span(tensor)
         tensors.refer(tensor, where._replace(path=relative[where.path]))
-    return Portable(model.SerializeToString(), folder, Bulk.of(model))
+    return Portable(model.SerializeToString(), folder, bulk, widened)

@@ -7,6 +7,7 @@ table, after which all CUDA work in the process may fail. The CPU provider raise
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 import numpy as np
@@ -64,6 +65,14 @@ class ReferenceRunner(ExitStack):
                 raise GpuError(f"CUDA refuses a sample that the CPU runs: {error}") from None
         assert self._cpu
         return self._cpu.run(feed, names, time_limit)
+
+    @property
+    def in_segments(self) -> Runner | None:
+        """The runner, if it gains from being given many feeds at once."""
+        return self._cpu if self._cpu and not self._gpu and self._cpu.is_in_segments else None
+
+    def run_each(self, feeds: Iterable[Feed]) -> Iterator[Outputs]:
+        return self.in_segments.run_each(feeds) if self.in_segments else map(self.run, feeds)
 
     def run_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
         return self._cpu.run_steps(feed, steps) if self._cpu and not self._gpu else one_at_a_time(self.run, feed, steps)

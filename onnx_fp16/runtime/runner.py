@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 
 from onnx import ModelProto
 
@@ -16,8 +16,9 @@ from onnx_fp16.graph.passes.folding import fold_constants
 from onnx_fp16.runtime.executor import Closing, Executor, Session
 from onnx_fp16.runtime.feeds import Feed, Outputs, Steps, declared_types, one_at_a_time, retyped
 from onnx_fp16.runtime.portable import portable
-from onnx_fp16.runtime.segmented import Program
+from onnx_fp16.runtime.segmented import Program, SegmentedSession, run_each
 from onnx_fp16.runtime.tables import SparseTables
+from onnx_fp16.runtime.weights import multiply_without_transposing
 from onnx_fp16.simulation import tf32
 from onnx_fp16.simulation.adapters import spell_out, widen_interface
 from onnx_fp16.simulation.noise import fix_noise
@@ -55,6 +56,7 @@ class Runner(Closing):
             instrument(prepared)
         if is_simulated:
             spell_out(prepared, target)
+            multiply_without_transposing(prepared)
         if not target.half.is_native:
             widen_interface(prepared, target.half)
         self._tables = SparseTables(prepared, executor, scratch)
@@ -86,6 +88,23 @@ class Runner(Closing):
             self._session = self._program.open()
         self._has_run = True
         return retyped(self._session.run(feed, names, time_limit), self._half_outputs)
+
+    @property
+    def is_in_segments(self) -> bool:
+        """Then each run reads all the weights anew, so it pays to run many feeds together."""
+        return isinstance(self._session, SegmentedSession) and not self.is_random
+
+    def run_each(self, feeds: Iterable[Feed], names: list[str] | None = None) -> Iterator[Outputs]:
+        together = partial(self.run_together, states={}, names=names) if self.is_in_segments else None
+        return run_each(partial(self.run, names=names), together, feeds)
+
+    def run_together(self, feeds: Sequence[Feed], states: Mapping[str, str], names: list[str] | None) -> list[Outputs]:
+        """As `SegmentedSession.run_together`. Only for a runner that `is_in_segments`."""
+        assert isinstance(self._session, SegmentedSession)
+        feeds = [self._as_taken(feed) for feed in feeds]
+        for feed in feeds:
+            self._tables.fill(feed)
+        return [retyped(outputs, self._half_outputs) for outputs in self._session.run_together(feeds, states, names)]
 
     def run_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
         session = self._session_for_steps()

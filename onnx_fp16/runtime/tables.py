@@ -135,6 +135,8 @@ def _foreseeable_lookups(model: ModelProto) -> dict[str, list[str]]:
     """The huge tables that can have a sparse copy, each with the values that hold its indices."""
     huge = []
     for name, stored in stored_tensors(model).items():
+        if tensors.borrowed(stored.tensor) and not tensors.is_pending(stored.tensor):
+            continue  # Its rows are looked up where they lie.
         if stored.is_fixed and tensors.is_reference(stored.tensor) and tensors.byte_size(stored.tensor) > HUGE_BYTES:
             huge.append(name)
     if not huge:

@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any, NamedTuple
@@ -23,6 +24,7 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 SECONDS_OF_STEPS = 1.0
 """A call takes steps for so long, so that an endless one is noticed as soon as in any other run."""
 _LONGEST_CYCLE = 16
+_WIDENED_AT_ONCE = 2**18
 READY = b"<the worker of onnx-fp16 is ready>\n"
 
 
@@ -75,6 +77,8 @@ class Worker:
         self.ort.disable_telemetry_events()  # Some builds for Windows ignore the environment.
         self.ort.set_default_logger_severity(4)
         self.sessions: dict[int, Any] = {}
+        self.weights: dict[int, dict[str, Any]] = {}
+        """For a session, the weights that it takes as inputs."""
 
     def about(self) -> dict[str, Any]:
         return {
@@ -122,6 +126,10 @@ class Worker:
         parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
         return [f"{node.name} ({node.op_type})" for part in parts for node in part.get_nodes()]
 
+    def widen(self, number: int, weights: list[tuple[str, str, int, list[int], bool]]) -> None:
+        with ThreadPoolExecutor(2) as pool:
+            self.weights[number] = dict(pool.map(lambda each: (each[0], _read_widened(*each[1:])), weights))
+
     def output_types(self, number: int) -> dict[str, str]:
         return {output.name: output.type for output in self.sessions[number].get_outputs()}
 
@@ -142,7 +150,7 @@ class Worker:
     def run(self, number: int, feed: dict[str, Any], names: list[str] | None) -> dict[str, Any]:
         session = self.sessions[number]
         names = names or [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(names, feed), strict=True))
+        return dict(zip(names, session.run(names, feed | self.weights.get(number, {})), strict=True))
 
     def run_steps(self, number: int, feed: dict[str, Any], steps: tuple[Any, ...]) -> tuple[Any, ...]:
         """Once a state has settled, or goes round in a short cycle, its steps are known and are not run again."""
@@ -179,6 +187,23 @@ class Worker:
 
     def close(self, number: int) -> None:
         self.sessions.pop(number, None)
+        self.weights.pop(number, None)
+
+
+def _read_widened(path: str, offset: int, shape: list[int], is_bfloat16: bool) -> Any:
+    import numpy
+
+    wide = numpy.empty(math.prod(shape), numpy.float32)
+    with open(path, "rb") as stream:  # noqa: PTH123
+        stream.seek(offset)
+        for start in range(0, wide.size, _WIDENED_AT_ONCE):
+            part = wide[start : start + _WIDENED_AT_ONCE]
+            bits = numpy.frombuffer(stream.read(2 * part.size), "<u2")
+            if is_bfloat16:  # It is the upper half of an fp32 number.
+                numpy.left_shift(bits, 16, out=part.view(numpy.uint32), dtype=numpy.uint32)
+            else:
+                part[:] = bits.view(numpy.float16)
+    return wide.reshape(shape)
 
 
 def _time_plain(session: Any, feed: dict[str, Any]) -> float:

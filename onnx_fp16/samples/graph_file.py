@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from onnx_fp16.interface import Interface
 from onnx_fp16.interface.conform import conform
 from onnx_fp16.runtime.executor import Closing, Executor, Session
 from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.loading import is_large
 from onnx_fp16.runtime.portable import portable
+from onnx_fp16.runtime.segmented import Program, SegmentedSession, run_each
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import scratch_space
 
@@ -29,10 +32,9 @@ class GraphFile(Closing):
         self.path = path
         with scratch_space() as scratch:
             self._loaded = load(path, scratch)
-            self._model = self._loaded.model
-            self._portable = portable(self._model, scratch)
+        self._model, self._held = self._loaded.model, ExitStack()
         self._declared = {value.name: value for value in required_inputs(self._model)}
-        self._session: Session | None = None
+        self._session: Session | SegmentedSession | None = None
         self.inputs = list(self._declared)
         self.outputs = [value.name for value in self._model.graph.output]
 
@@ -56,10 +58,26 @@ class GraphFile(Closing):
 
     def run(self, values: Mapping[str, np.ndarray]) -> Feed:
         try:
-            self._session = self._session or Executor().open(self._portable)
-            return self._session.run(self.feed(values))
+            return self._opened().run(self.feed(values))
         except RunError as error:
             raise InputError(f"{self.path.name} does not run on inputs {describe(values)}: {error}.") from None
+
+    def run_each(self, feeds: Iterable[Feed]) -> Iterator[Feed]:
+        def together(some: list[Feed]) -> list[Feed]:
+            session = self._opened()
+            assert isinstance(session, SegmentedSession)
+            return session.run_together(list(map(self.feed, some)), {}, None)
+
+        with suppress(RunError):  # `run` then says why.
+            self._opened()
+        return run_each(self.run, together if isinstance(self._session, SegmentedSession) else None, feeds)
+
+    def _opened(self) -> Session | SegmentedSession:
+        if self._session is None:
+            model = canonicalise(self._loaded).model if is_large(self._loaded) else self._model
+            program = Program(model, Executor(), self._held.enter_context(scratch_space()))
+            self._session = self._held.enter_context(program.open())
+        return self._session
 
     def choices(self, values: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """The indices that each TopK of the main graph returns, on a feed that the graph runs on."""
@@ -73,8 +91,7 @@ class GraphFile(Closing):
                 return list(session.run(self.feed(values), names).values())
 
     def close(self) -> None:
-        if self._session:
-            self._session.close()
+        self._held.close()
         self._session = None
 
 

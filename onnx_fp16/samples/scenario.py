@@ -7,15 +7,15 @@ builds up as it will in use, and all else that they are fed is the same.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice, pairwise
+from itertools import count, islice, pairwise
 
 import numpy as np
 
 from onnx_fp16.interface import Interface
 from onnx_fp16.interface.decoding import decode, newest
-from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, RunSteps, Steps, one_at_a_time
+from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, RunSteps, RunTogether, Steps, one_at_a_time
 
 _RECORDED_IN_A_WINDOW = 32
 
@@ -90,10 +90,42 @@ class Decoding(Scenario):
     steps: int
     tokens: Sequence[np.ndarray] = ()
     """Those to feed after each step. Where there are none, the model's likeliest are taken."""
+    first_states: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of the states that the first step returns. With these, the feeds of all steps are known beforehand."""
 
     def play(self, run: RunModel, feed: Feed, run_steps: RunSteps | None = None) -> Outputs:
         """Each watched output, with its value for the newest token of each step along axis 1."""
         return self.joined(list(self.each_step(run, feed)))
+
+    def forced(self, first: Outputs) -> Decoding:
+        """With tokens that are known beforehand: the first step's choice at each place of its prompt, in turn."""
+        assert self.logits
+        choices = first[self.logits].argmax(-1).reshape(len(first[self.logits]), -1)
+        if choices.shape[1] == 1:
+            choices = np.sort(first[self.logits].reshape(len(choices), -1).argsort(-1)[:, -self.steps :])
+        tokens = [choices[:, [step % choices.shape[1]]] for step in range(self.steps)]
+        return replace(self, tokens=tokens, first_states={name: first[name].shape for name in self.states.values()})
+
+    def play_together(self, run_together: RunTogether, feed: Feed) -> Outputs:
+        """What `play` gives. The steps are first gone through with no model, to find their feeds."""
+        growing = {
+            returned: [axis for axis, size in enumerate(self.first_states[returned]) if size > feed[given].shape[axis]]
+            for given, returned in self.states.items()
+        }
+
+        numbers, tokens = count(), iter(self.tokens)
+
+        def shapes_alone(_: Feed) -> Outputs:
+            step = next(numbers)
+            shapes = {
+                name: [size + step * (axis in growing[name]) for axis, size in enumerate(shape)]
+                for name, shape in self.first_states.items()
+            }
+            return {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items()}
+
+        steps = decode(self.interface, self.states, shapes_alone, feed, lambda _: next(tokens))
+        results = run_together([own for own, _ in islice(steps, self.steps)], self.states, list(self.watched))
+        return self.joined([{name: np.array(newest(each[name])) for name in self.watched} for each in results])
 
     def each_step(self, run: RunModel, feed: Feed) -> Iterator[Outputs]:
         tokens = iter(self.tokens)

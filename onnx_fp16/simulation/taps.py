@@ -9,7 +9,8 @@ place. A Loop or a Scan carries the vector as one more state, and keeps the grea
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
@@ -37,10 +38,17 @@ class Taps:
             model.graph.output.append(_vector(self._part[0]))
 
     def read(self, run: Callable[..., Mapping[str, np.ndarray]], feed: Mapping[str, object]) -> dict[str, np.ndarray]:
-        if not self._part:
-            return {}
+        return self._split(run(feed, [self._part[0]])) if self._part else {}
+
+    def read_each(
+        self, run_each: Callable[..., Iterable[Any]], feeds: Iterable[Any]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        return map(self._split, run_each(feeds, [self._part[0]])) if self._part else ({} for _ in feeds)
+
+    def _split(self, outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        assert self._part
         name, layout = self._part
-        numbers = np.split(run(feed, [name])[name], np.cumsum([width for _, width in layout])[:-1])
+        numbers = np.split(outputs[name], np.cumsum([width for _, width in layout])[:-1])
         return {value: found for (value, _), found in zip(layout, numbers, strict=True)}
 
     def _graph(self, graph: GraphProto) -> _Part | None:

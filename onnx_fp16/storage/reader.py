@@ -17,7 +17,7 @@ from onnx_fp16 import files
 from onnx_fp16.errors import InputError
 from onnx_fp16.storage import external, hub, tensors, wire
 from onnx_fp16.storage.contents import all_tensors
-from onnx_fp16.storage.scratch import Scratch
+from onnx_fp16.storage.scratch import Scratch, is_own
 
 ModelSource = str | os.PathLike[str] | ModelProto
 
@@ -125,9 +125,13 @@ def _from_file(path: Path, name: str) -> Loaded:
             _require_graph(model)
         except (DecodeError, InputError) as error:
             raise _diagnose(wire.read(stream, 0, 256), error) from None
-    real, data_files = str(path.resolve()), set()
+    real, data_files, may_borrow = str(path.resolve()), set(), is_own(path)
     for tensor, may_refer in all_tensors(model):
         _check_type(tensor)
+        if may_borrow and (weight := tensors.borrowed(tensor)):
+            stamps.setdefault(Path(weight.span.path), _stamp(Path(weight.span.path)))
+            size += tensors.byte_size(tensor)
+            continue
         where = None
         if tensors.is_reference(tensor):
             where = external.locate(tensor, path, name)

@@ -18,6 +18,8 @@ from onnx_fp16.storage.contents import all_tensors
 _ALIGNMENT = 64
 _PREFIX, _LOCK, _WAS_LOCKED = "onnx-fp16-", ".lock", ".was-locked"
 
+_open_folders: set[Path] = set()
+
 
 class Scratch:
     def __init__(self, folder: Path) -> None:
@@ -82,7 +84,17 @@ def scratch_space() -> Iterator[Scratch]:
         FileLock(Path(name, _LOCK)),
     ):
         Path(name, _WAS_LOCKED).touch()
-        yield Scratch(Path(name).resolve())
+        folder = Path(name).resolve()
+        _open_folders.add(folder)
+        try:
+            yield Scratch(folder)
+        finally:
+            _open_folders.discard(folder)
+
+
+def is_own(path: Path) -> bool:
+    """Whether this process wrote the file. Only such a graph may refer to weights outside its folder."""
+    return not _open_folders.isdisjoint(path.resolve().parents)
 
 
 def _clear_abandoned_folders() -> None:

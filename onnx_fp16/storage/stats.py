@@ -28,7 +28,7 @@ class Stats:
 def measure(tensor: TensorProto) -> Stats:
     peak = ordinary_peak = squares = 0.0
     has_infinity = False
-    for values in tensors.value_chunks(tensor):
+    for values in tensors.value_chunks(tensor, in_order=False):
         top = max(float(values.max()), -float(values.min()))
         if not top < MASK_MAGNITUDE:  # NaN comes this way too.
             has_infinity |= bool(np.isinf(values).any())

@@ -21,7 +21,8 @@ SMALL_BYTES = 4096
 _SMALL_INDEX_BYTES = 65536  # Shape inference needs lists of sizes in memory.
 _CHUNK_BYTES = 1 << 19  # Stays in the processor's cache between reading and converting.
 _PART_BYTES = 1 << 24
-_PENDING = "pending_shift"
+_TRANSPOSED_BYTES = 1 << 26
+_PENDING, _STORED_AS, _TRANSPOSED = "pending_shift", "stored_as", "transposed"
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,6 +36,15 @@ class Span(NamedTuple):
     length: int
 
 
+class Borrowed(NamedTuple):
+    """A weight as a checkpoint holds it. A graph refers to it as an fp32 tensor, of which no copy is ever written."""
+
+    span: Span
+    element: int
+    is_transposed: bool = False
+    """Whether the graph's tensor has the last two axes swapped."""
+
+
 def is_reference(tensor: TensorProto) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL
 
@@ -42,6 +52,19 @@ def is_reference(tensor: TensorProto) -> bool:
 def is_pending(tensor: TensorProto) -> bool:
     """Whether the reference is to fp32 values that are yet to be converted."""
     return any(entry.key == _PENDING for entry in tensor.external_data)
+
+
+def borrowed(tensor: TensorProto) -> Borrowed | None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return Borrowed(span(tensor), int(entries[_STORED_AS]), _TRANSPOSED in entries) if _STORED_AS in entries else None
+
+
+def borrow(tensor: TensorProto, weight: Borrowed) -> None:
+    """Make an fp32 tensor a reference to that weight."""
+    refer(tensor, weight.span)
+    tensor.external_data.add(key=_STORED_AS, value=str(weight.element))
+    if weight.is_transposed:
+        tensor.external_data.add(key=_TRANSPOSED, value="1")
 
 
 def is_small(tensor: TensorProto) -> bool:
@@ -125,30 +148,39 @@ def convert(tensor: TensorProto, data_type: int, shift: int = 0) -> None:
             inline(tensor)
 
 
-def chunks(tensor: TensorProto) -> Iterator[memoryview]:
+def chunks(tensor: TensorProto, in_order: bool = True) -> Iterator[memoryview]:
     """The tensor's raw data. Each chunk is valid until the next is taken."""
     if not is_reference(tensor):
         yield memoryview(tensor.raw_data or numpy_helper.from_array(to_array(tensor)).raw_data)
         return
     shifts = [int(entry.value) for entry in tensor.external_data if entry.key == _PENDING]
-    for chunk in _read(span(tensor)):
-        if shifts:
-            yield _converted(np.frombuffer(chunk, "<f4"), tensor.data_type, shifts[0]).view(np.uint8).data
-        else:
-            yield chunk
+    source = borrowed(tensor) or (Borrowed(span(tensor), TensorProto.FLOAT) if shifts else None)
+    if source is None:
+        yield from _read(span(tensor))
+        return
+    dtype = helper.tensor_dtype_to_np_dtype(source.element)
+    if source.is_transposed and in_order:
+        pieces = _read_transposed(source.span, dtype.itemsize, *tensor.dims[:-3:-1])
+    else:
+        pieces = _read(source.span)
+    for piece in pieces:
+        values = np.frombuffer(piece, dtype).astype(np.float32, copy=False)
+        yield _converted(values, tensor.data_type, sum(shifts)).view(np.uint8).data
 
 
 def parts(tensor: TensorProto) -> Iterator[TensorProto]:
     """The tensor as consecutive flat ones, so that threads can share a huge conversion."""
-    if not is_pending(tensor):
+    source = borrowed(tensor)
+    if not is_pending(tensor) or (source and source.is_transposed):
         yield tensor
         return
     where = span(tensor)
+    width = where.length // element_count(tensor)
     for start in range(0, where.length, _PART_BYTES):
         length = min(_PART_BYTES, where.length - start)
-        part = TensorProto(data_type=tensor.data_type, dims=[length // 4])
+        part = TensorProto(data_type=tensor.data_type, dims=[length // width])
         refer(part, Span(where.path, where.offset + start, length))
-        part.external_data.extend(entry for entry in tensor.external_data if entry.key == _PENDING)
+        part.external_data.extend(entry for entry in tensor.external_data if entry.key in (_PENDING, _STORED_AS))
         yield part
 
 
@@ -162,10 +194,15 @@ def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterato
         pool.shutdown(cancel_futures=True)
 
 
-def value_chunks(tensor: TensorProto) -> Iterable[np.ndarray]:
+def value_chunks(tensor: TensorProto, in_order: bool = True) -> Iterable[np.ndarray]:
     """The values of a tensor of whole-byte elements, as flat chunks."""
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    return (np.frombuffer(chunk, dtype) for chunk in chunks(tensor) if len(chunk))
+    return (np.frombuffer(chunk, dtype) for chunk in chunks(tensor, in_order) if len(chunk))
+
+
+def have_same_bytes(first: Span, second: Span) -> bool:
+    pairs = zip(_read(first), _read(second), strict=False)
+    return first.length == second.length and all(bytes(one) == bytes(other) for one, other in pairs)
 
 
 def _converted(values: np.ndarray, data_type: int, shift: int) -> np.ndarray:
@@ -174,16 +211,30 @@ def _converted(values: np.ndarray, data_type: int, shift: int) -> np.ndarray:
         return np.asarray(scaled, helper.tensor_dtype_to_np_dtype(data_type))
 
 
-def _read(where: Span) -> Iterator[memoryview]:
+def _read(where: Span, size: int = _CHUNK_BYTES) -> Iterator[memoryview]:
     # Not mmap: mapped pages would count as this process's memory.
-    buffer = memoryview(bytearray(min(where.length, _CHUNK_BYTES)))
+    buffer = memoryview(bytearray(min(where.length, size)))
     with Path(where.path).open("rb") as stream:
         stream.seek(where.offset)
-        for done in range(0, where.length, _CHUNK_BYTES):
+        for done in range(0, where.length, size):
             chunk = buffer[: where.length - done]
             if stream.readinto(chunk) != len(chunk):
                 raise InputError(f"{where.path} became shorter while it was being read.")
             yield chunk
+
+
+def _read_transposed(where: Span, width: int, rows: int, columns: int) -> Iterator[memoryview]:
+    """Each stored matrix of so many rows and columns is read once for every block of columns that is held."""
+    row_bytes, kind = columns * width, np.dtype(f"u{width}")
+    held, rows_at_once = max(_TRANSPOSED_BYTES // (rows * width), 1), max(_CHUNK_BYTES // row_bytes, 32)
+    for start in range(where.offset, where.offset + where.length, rows * row_bytes):
+        for first in range(0, columns, held):
+            block = np.empty((min(held, columns - first), rows), kind)
+            for at, chunk in enumerate(_read(Span(where.path, start, rows * row_bytes), rows_at_once * row_bytes)):
+                some = np.frombuffer(chunk, kind).reshape(-1, columns)[:, first : first + held]
+                block[:, at * rows_at_once : (at + 1) * rows_at_once] = some.T
+            data = block.reshape(-1).view(np.uint8).data
+            yield from (data[done : done + _CHUNK_BYTES] for done in range(0, len(data), _CHUNK_BYTES))
 
 
 def _clear_data(tensor: TensorProto) -> None:

@@ -62,9 +62,10 @@ def measure_ranges(judge: Judge, flow: Flow) -> dict[str, Range]:
     samples = [*judge.evidence.samples, *judge.evidence.probes]
     greatest: dict[str, np.ndarray] = {}
     with judge.open_for_measuring(flow.model, taps.attach) as runner:
+        readings = taps.read_each(runner.run_each, (sample.feed.load() for sample in samples))
         for done, sample in enumerate(samples):
             advance("measure ranges", done, len(samples))
-            for name, found in taps.read(runner.run, sample.feed.load()).items():
+            for name, found in next(readings).items():
                 if name in greatest and sample.change and sample.change.is_margin:
                     # The probe is the headroom, so its peaks count only if they come close to overflowing.
                     found[found < _NEARLY_ALL * judge.target.half.largest] = -np.inf

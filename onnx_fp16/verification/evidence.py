@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -125,7 +125,8 @@ def gather(
 
         advance("run the fp32 model step by step")
         # No stream changes its scale as it goes, so the steps are all on the first.
-        stepped = Stepped(model.try_guess, model.try_steps, partial(measure_cost, backend, reference))
+        together = runner.in_segments.run_together if runner.in_segments else None
+        stepped = Stepped(model.try_guess, model.try_steps, together, partial(measure_cost, backend, reference))
         found, dropped = find_rollouts(reference, interface, stepped, pairs[: len(by_scale[0])])
         rollouts = [maker.derived(each.name, each.feed, each.expected, each.scenario) for each in found]
 
@@ -168,8 +169,11 @@ class _Reference:
         self.dropped: list[Dropped] = []
 
     def run(self, feed: Feed) -> Outputs:
+        return self._timed(partial(self._runner.run, feed))
+
+    def _timed(self, run: Callable[[], Outputs]) -> Outputs:
         start = time.perf_counter()
-        outputs = self._runner.run(feed)
+        outputs = run()
         self.slowest = max(self.slowest, time.perf_counter() - start)
         return outputs
 
@@ -188,10 +192,11 @@ class _Reference:
 
     def run_given(self, given: Sequence[tuple[Origin, OnDisk]]) -> list[Run]:
         runs: list[Run] = []
+        answers = self._runner.run_each(feed.load() for _, feed in given)
         for origin, feed in given:
             advance("run the fp32 model", len(runs), len(given))
             try:
-                runs.append(Run(origin.name, feed, OnDisk(self.run(feed.load()), self._scratch), origin.file))
+                runs.append(Run(origin.name, feed, OnDisk(self._timed(answers.__next__), self._scratch), origin.file))
             except RunError as error:
                 raise InputError(f"{origin.name}: the fp32 model fails on it: {error}.") from None
         return runs

@@ -20,7 +20,7 @@ from onnx_fp16.progress import advance
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.feeds import Outputs, floats, spread
 from onnx_fp16.runtime.runner import Instrument, Runner
-from onnx_fp16.samples.scenario import ONCE, Recurrence
+from onnx_fp16.samples.scenario import ONCE, Decoding, Recurrence
 from onnx_fp16.simulation.noise import noise_seeds
 from onnx_fp16.storage.reader import Loaded
 from onnx_fp16.verification import selections, stepwise
@@ -88,10 +88,15 @@ class Judge:
             return Comparison(self.evidence, fault=f"The {self.target.half.label} model does not load: {error}.")
 
         done = itertools.count()
+        answers = runner.run_each(sample.feed.load() for sample in samples if sample.scenario is ONCE)
 
         def play(sample: Sample) -> Outputs:
             if shows_progress:
                 advance("verify", next(done), len(samples))
+            if sample.scenario is ONCE:
+                return next(answers)
+            if isinstance(sample.scenario, Decoding) and sample.scenario.first_states and runner.is_in_segments:
+                return sample.scenario.play_together(runner.run_together, sample.feed.load())
             if not isinstance(sample.scenario, Recurrence):
                 return sample.scenario.play(runner.run, sample.feed.load())
             key = (sha256(candidate.SerializeToString()).digest(), sample.feed, sample.scenario.steps)

@@ -17,7 +17,7 @@ from onnx_fp16.interface.decoding import logits_of
 from onnx_fp16.interface.roles import Role
 from onnx_fp16.interface.states import State, find_states
 from onnx_fp16.report import Dropped, Stepwise
-from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, RunSteps, floats, has_nan
+from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, RunSteps, RunTogether, floats, has_nan
 from onnx_fp16.samples.cost import Cost
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.scenario import Decoding, Recurrence
@@ -61,6 +61,8 @@ class Stepped(NamedTuple):
 
     run: RunModel
     run_steps: RunSteps
+    run_together: RunTogether | None
+    """Only for a model that runs in segments."""
     cost: Callable[[Feed], Cost]
 
 
@@ -96,7 +98,7 @@ def find_rollouts(
             dropped.append(Dropped(f"steps with {state.output!r} fed back to {state.input!r}", why_not))
 
     if certain:
-        add(_decode(interface, certain, model.run, feed, outputs) if has_cache else recurrence(certain), certain[0])
+        add(_decode(interface, certain, model, feed, outputs) if has_cache else recurrence(certain), certain[0])
     if len(states) > len(certain) and not has_cache:
         guess = next(state for state in states if not state.is_certain)
         if affordable_steps < _FEWEST_STEPS_FOR_A_GUESS:
@@ -106,13 +108,18 @@ def find_rollouts(
     return rollouts, dropped
 
 
-def _decode(interface: Interface, states: list[State], run: RunModel, feed: Feed, outputs: Outputs) -> Rollout | None:
+def _decode(interface: Interface, states: list[State], model: Stepped, feed: Feed, outputs: Outputs) -> Rollout | None:
     cache = {state.input: state.output for state in states}
     watched = [name for name, value in outputs.items() if isinstance(value, np.ndarray) and name not in cache.values()]
     decoding = Decoding(cache, watched, interface, logits_of(interface, cache, feed, outputs), DECODED_TOKENS)
+    if model.run_together and decoding.logits and watched:
+        forced = decoding.forced(outputs)
+        with suppress(RunError):
+            if not has_nan(expected := forced.play_together(model.run_together, feed)):
+                return Rollout(forced, feed, expected)
     steps = []
     with suppress(RunError):  # The model may have fewer positions left.
-        for step in decoding.each_step(run, feed):
+        for step in decoding.each_step(model.run, feed):
             if has_nan(step):
                 break
             steps.append(step)

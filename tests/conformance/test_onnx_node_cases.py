@@ -7,6 +7,7 @@ import os
 import random
 import warnings
 from collections import Counter
+from copy import deepcopy
 
 import numpy as np
 import onnx
@@ -65,7 +66,8 @@ def assert_same_values(outputs, expected):
         if theirs.dtype.kind != "f":
             assert np.sum(ours != theirs) <= theirs.size / 50, "other values"
             continue
-        ours, theirs = ours.astype(float), theirs.astype(float)
+        # Beyond fp16's range, a mask's fill or an fp16 output need only be at the same end of it.
+        ours, theirs = (np.clip(each.astype(float), -65504, 65504) for each in (ours, theirs))
         finite = np.isfinite(theirs)
         np.testing.assert_array_equal(ours[~finite], theirs[~finite])
         assert np.linalg.norm((ours - theirs)[finite]) <= 1e-2 * np.linalg.norm(theirs[finite]) + 1e-4, "other values"
@@ -78,13 +80,13 @@ def test_each_converts_to_a_valid_model_that_runs(runnable, convert, keep_io_typ
         try:
             model, _ = convert(case.model, verify=False, keep_io_types=keep_io_types)
             rounded = retyped(feed, declared_types(model))
-            outputs = run(model, rounded)
+            outputs = run(model, deepcopy(rounded))  # In training mode, BatchNormalization writes to its inputs.
             assert is_valid(model) or not is_valid(case.model), "the checker refuses it"
             assert len(list(arrays(outputs))) == len(list(arrays(expected)))
             if keep_io_types:
                 assert [a.dtype for a in arrays(outputs)] == [a.dtype for a in arrays(expected)]
             if not is_random(case.model):
-                assert_same_values(outputs, run(case.model, retyped(rounded, declared_types(case.model))))
+                assert_same_values(outputs, run(case.model, retyped(deepcopy(rounded), declared_types(case.model))))
             counts["converted"] += 1
             counts["with fp16"] += CUDA.half.tensor_type in infer_types(model).values()
         except Exception as error:

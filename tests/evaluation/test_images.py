@@ -41,6 +41,8 @@ def test_folders_are_matched_with_class_names(tmp_path, layout):
 def test_the_scale_of_the_pixels_is_never_guessed(tmp_path):
     with pytest.raises(InputError, match="--preprocess"):
         evaluate(colour_model(tmp_path / "model"), pictures(tmp_path / "data", "abc"), FP32)
+    (tmp_path / "data" / "c" / "2.PNG").unlink()  # The one that is wrong. All others confirm the scale from 0 to 1.
+    assert evaluate(tmp_path / "model" / "model.onnx", tmp_path / "data", FP32).metrics["accuracy"]["fp32"] == 1
 
 
 def test_without_names_folders_count_alphabetically_and_it_is_said(tmp_path):

@@ -49,6 +49,11 @@ def resized(s, values):
     )()
 
 
+def has_an_empty_value(outputs):
+    """Level 2 takes a size that goes into a Reshape or a broadcast not to be 0, as docs/optimisation.md says."""
+    return any(not sizes[:3].all() for sizes in outputs[1:-1])
+
+
 def case(seed):
     s = Script(seed, [11, 13, 15, 18])
     values = [s.takes("float[B,S,4]", "x"), s.takes(s.one_of("float[B,T,4]", "float[N,T,4]"), "z")]

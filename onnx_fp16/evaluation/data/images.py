@@ -36,7 +36,7 @@ def images_in(folder: Path, pattern: str) -> list[Path]:
 
 def _batches(files: list[Path], folder: Path, subject: Subject, size: int) -> Iterator[Batch]:
     for chunk in chunks(files, subject.interface.fixed_rows or size):
-        prepared = [(file.relative_to(folder), subject.recipes.image(file)[0]) for file in chunk]
+        prepared = [(file.relative_to(folder), subject.recipes.image(file, file.parent != folder)[0]) for file in chunk]
         for _, alike in groupby(prepared, lambda item: [values.shape for values in item[1].values()]):
             names, feeds = zip(*alike, strict=True)
             values = {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}

@@ -37,4 +37,4 @@ def export_decoder(checkpoint: Checkpoint, auto_class: str) -> dict[str, Exporte
     axes = {name: {0: BATCH, 1: _TOTAL_LENGTH if name == "attention_mask" else SEQUENCE} for name in whole}
     axes |= cache.cache_axes((name for name in feed if name not in whole), _PAST_LENGTH)
     axes |= cache.cache_axes(set(outputs) - {"logits"}, _TOTAL_LENGTH)
-    return {"model": trace(computation, feed, axes)}
+    return {"model": trace(computation, feed, axes, outputs)}

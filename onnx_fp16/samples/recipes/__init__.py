@@ -49,6 +49,8 @@ class Recipes:
         """
         self._interface, self._config, self._folders = interface, config, folders
         self.ultralytics = Ultralytics.of(metadata or {})
+        self.unless_confirmed: InputError | None = None
+        """To be raised unless the model tells the labelled images apart."""
         self._notes: dict[str, None] = {}
         self._preprocessors: dict[Modality, Preprocessor | None] = {}
 
@@ -96,8 +98,11 @@ class Recipes:
         heard = (spec for spec in self.interface.tensors.values() if spec.role is Role.AUDIO)
         return next(heard, self.interface.main)
 
-    def image(self, path: Path) -> tuple[Feed, pictures.Placement | None]:
-        """A batch of one image. Also says where it lies in the input, if that is known."""
+    def image(self, path: Path, has_label: bool = False) -> tuple[Feed, pictures.Placement | None]:
+        """A batch of one image. Also says where it lies in the input, if that is known.
+
+        Where nothing names a recipe, an image that `has_label` is tried from 0 to 1. The labels must then confirm that.
+        """
         if self.function:
             return self.function(path), None
         spec, how = self.image_input, self._config.preprocess
@@ -114,11 +119,14 @@ class Recipes:
         if recipe is None and (spec.dtype == np.uint8 or spec.full_scale == 255):
             recipe, reason = "bytes", "since the graph takes them so"
         if recipe is None:
-            raise InputError(
+            refusal = InputError(
                 f"Nothing says how {path} becomes the input {spec.name!r}. Give --preprocess with one of: imagenet "
                 "(cropped, with ImageNet's mean and deviation), yolo (letterboxed, from 0 to 1), unit (resized, from "
                 f"0 to 1), {_ELSEWHERE.format('preprocessor_config.json')}."
             )
+            if not has_label:
+                raise refusal
+            self.unless_confirmed, recipe, reason = self.unless_confirmed or refusal, "unit", "which the labels confirm"
         size = self.ultralytics.size if self.ultralytics else None
         pixels, placement = pictures.prepared(read_image(path), recipe, spec, size)
         self._notes[f"Images were {pictures.description(recipe, spec, size)}, {reason}."] = None

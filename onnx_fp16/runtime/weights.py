@@ -1,0 +1,70 @@
+"""Lets a session compute from weights as a checkpoint stores them, with no copy on disk and no Transpose in a run."""
+
+from __future__ import annotations
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from onnx_fp16.graph import edit, walk
+from onnx_fp16.graph.order import sort_scopes
+from onnx_fp16.graph.passes.dead import prune
+from onnx_fp16.graph.types import FLOAT, infer_types
+from onnx_fp16.storage import tensors
+
+Widened = tuple[str, str, int, list[int], bool]
+"""An input that the worker reads and feeds itself: its name, file, offset and shape, and whether it is in bfloat16."""
+
+
+def take_borrowed(model: ModelProto) -> list[Widened]:
+    """Rewrite the model, so that onnxruntime finds only references that it knows."""
+    found = [(tensor, source) for tensor in model.graph.initializer if (source := tensors.borrowed(tensor))]
+    if not found:
+        return []
+    build, widened, narrow = edit.Builder(model), [], {}
+    for tensor, source in found:
+        name, rank = tensor.name, len(tensor.dims)
+        if source.is_transposed:
+            tensor.name, tensor.dims[-2:] = build.names.fresh(f"{name}_as_stored"), tensor.dims[:-3:-1]
+            build("Transpose", tensor.name, perm=[*range(rank - 2), rank - 1, rank - 2], output=name)
+        tensors.refer(tensor, source.span)
+        if source.element != TensorProto.FLOAT:
+            path, offset, _ = source.span
+            widened.append((tensor.name, path, offset, list(tensor.dims), source.element == TensorProto.BFLOAT16))
+            narrow[tensor.name] = build.names.fresh(f"{name}_narrow")
+            tensor.name, tensor.data_type = narrow[tensor.name], source.element
+    model.graph.node.extend(build.take())
+    _look_up_before_widening(model, narrow)
+    uses = edit.use_counts(model.graph)
+    edit.retain(model.graph.initializer, lambda tensor: uses[tensor.name] > 0)
+    widened = [each for each in widened if uses[each[0]]]
+    model.graph.input.extend(helper.make_tensor_value_info(each[0], TensorProto.FLOAT, each[3]) for each in widened)
+    sort_scopes(model)
+    multiply_without_transposing(model)
+    return widened
+
+
+def _look_up_before_widening(model: ModelProto, narrow: dict[str, str]) -> None:
+    def rewrite(build: edit.Builder, node: NodeProto) -> None:
+        build.add(node)
+        if walk.op(node) == "Gather" and node.input[0] in narrow and build.opset >= 13:
+            result, node.input[0], node.output[0] = node.output[0], narrow[node.input[0]], build.names.fresh("rows")
+            build("Cast", node.output[0], to=TensorProto.FLOAT, output=result)
+
+    edit.rewrite_nodes(model, rewrite)
+
+
+def multiply_without_transposing(model: ModelProto) -> None:
+    """onnxruntime would transpose a matrix anew in each run, which for one token takes far longer than the product."""
+    swaps = [node for node in walk.nodes(model.graph) if walk.op(node) == "Transpose"]
+    sources = {node.output[0]: node.input[0] for node in swaps if walk.attribute(node, "perm") == [1, 0]}
+    products = [node for node in walk.nodes(model.graph) if walk.op(node) == "MatMul" and node.input[1] in sources]
+    types = infer_types(model) if products else {}
+    bypassed = set()
+    for node in products:
+        if types.get(node.output[0]) == FLOAT:
+            bypassed.add(node.input[1])
+            edit.become(node, "FusedMatMul", [node.input[0], sources[node.input[1]]], transB=1)
+            node.domain = "com.microsoft"
+    if bypassed:
+        if not walk.opset(model, "com.microsoft"):
+            model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+        prune(model, only=bypassed)
