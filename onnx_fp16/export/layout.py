@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import shutil
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ from onnx_fp16.errors import InputError
 from onnx_fp16.report.data import HALF_LABELS
 from onnx_fp16.storage.companions import companions, left_behind
 from onnx_fp16.storage.folder import ModelFolder, is_fp32_graph
+from onnx_fp16.storage.shards import shelved_tensors
 from onnx_fp16.storage.staging import copy_model
+from onnx_fp16.storage.writer import require_room
 
 _LISTED = 8
 _GRAPHS = PurePosixPath("onnx")
@@ -107,6 +110,16 @@ def refuse_leftovers(out: Path, folder: ModelFolder, graphs: Sequence[str]) -> N
                 f"{path} is left from before, and optimum would load it instead of the new graph. "
                 "Move it away, or choose another folder."
             )
+
+
+def refuse_too_small_a_disk(out: Path, folder: ModelFolder, config: OptimizationConfig) -> None:
+    """The writer would find that out too, but only after the export and the fp32 model's runs."""
+    is_plain = folder.has_checkpoint and not folder.is_pipeline and config.weights_precision != "int4"
+    try:
+        shapes = [each.shape for each in shelved_tensors(folder.weight_files() if is_plain else ()).values()]
+    except Exception:  # The export says what is wrong with a file, or that a library is missing.
+        return
+    require_room(out, sum(map(math.prod, shapes)) * (2 if _suffix(config) else 4), out.name)
 
 
 def _needs_sentence_copy(folder: ModelFolder, graphs: Sequence[str]) -> bool:

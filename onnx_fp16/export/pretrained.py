@@ -8,14 +8,24 @@ from pathlib import Path
 from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, VerificationError
 from onnx_fp16.export.checkpoint import Checkpoint
+from onnx_fp16.export.recipes.cache import refuse_other_states
 from onnx_fp16.export.repeats import allowing_copies
 from onnx_fp16.export.saving import errors_against_torch, save_graph
-from onnx_fp16.export.tasks import choose_task
+from onnx_fp16.export.tasks import Task, choose_task
 from onnx_fp16.progress import advance
 from onnx_fp16.samples.for_folder import FolderSamples, default_samples
 from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.samples.preprocessing import Preprocessor
 from onnx_fp16.storage.scratch import Scratch
+
+
+def checkpoint_and_task(preprocessor: Preprocessor, config: OptimizationConfig) -> tuple[Checkpoint, Task]:
+    """It needs no weights, and refuses all that config.json shows to be impossible."""
+    checkpoint = Checkpoint(preprocessor.folder, preprocessor, config.trust_remote_code)
+    task = choose_task(checkpoint, config.task)
+    if task.name in ("text-generation", "image-to-text"):
+        refuse_other_states(checkpoint)
+    return checkpoint, task
 
 
 def export_pretrained(
@@ -26,8 +36,7 @@ def export_pretrained(
     Gives each file's worst error against torch, if that was checked, and the samples it was checked on.
     """
     preprocessor.folder.refuse_pickles()
-    checkpoint = Checkpoint(preprocessor.folder, preprocessor, config.trust_remote_code)
-    task = choose_task(checkpoint, config.task)
+    checkpoint, task = checkpoint_and_task(preprocessor, config)
     advance(f"export for {task.name}")
 
     def exported(must_check: Sized) -> tuple[dict[Path, float | None], FolderSamples]:

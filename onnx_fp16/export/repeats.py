@@ -112,7 +112,7 @@ class _HiddenNumber:
         raise TypeError("the layer depends on its number")
 
     __hash__ = None  # type: ignore[assignment]
-    
+
     def __bool__(self) -> bool:
         return self == 0
 

@@ -64,6 +64,8 @@ def work_list(
         relative = PurePosixPath(graph.path.relative_to(root).as_posix())
         feeds, error = samples.feeds.get(graph.path, []), errors[graph.path]
         notes = [] if error is None else [f"The fp32 export is within {error:.1e} of torch."]
+        if any(graph.shape(name)[-1:] == ["head_size"] for name in graph.inputs if name.startswith(PAST)):
+            notes.append("optimum expects other heads than this model has. On a GPU, give it use_io_binding=False.")
         jobs.append(
             Job(
                 path=graph.path,
@@ -80,6 +82,15 @@ def work_list(
             clashing = " and ".join(job.label for job in jobs if job.name == name)
             raise InputError(f"{clashing} would both become {name}. Move one of them away.")
     return jobs
+
+
+def refuse_what_cannot_be_exported(config: OptimizationConfig, folder: ModelFolder) -> None:
+    """As far as the small files of a checkpoint show it."""
+    require(f"Exporting {folder.name}", *EXPORTING, "transformers")
+    if not folder.components:
+        from onnx_fp16.export.pretrained import checkpoint_and_task
+
+        checkpoint_and_task(Preprocessor(folder, trust_remote_code=config.trust_remote_code), config)
 
 
 def _export(

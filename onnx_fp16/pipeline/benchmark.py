@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,17 +12,20 @@ from onnx_fp16.graph.canonical import canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
 from onnx_fp16.interface.conform import conform
+from onnx_fp16.interface.decoding import logits_of
 from onnx_fp16.pipeline.workspace import Workspace, open_workspace
 from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.report.latency import Benchmark
 from onnx_fp16.runtime.backends import Backend, choose_backend
-from onnx_fp16.runtime.feeds import spread
+from onnx_fp16.runtime.feeds import Feed, Outputs, spread
 from onnx_fp16.runtime.latency import can_bind, measure_latency
 from onnx_fp16.samples.given import SampleSource, read_samples
 from onnx_fp16.samples.on_disk import OnDisk
 from onnx_fp16.samples.recipes import Recipes
+from onnx_fp16.samples.scenario import Decoding
 from onnx_fp16.samples.synthetic.search import Synthesiser
 from onnx_fp16.storage.reader import Loaded, load
+from onnx_fp16.verification.stepwise import DECODED_TOKENS
 
 MOST_SAMPLES = 8
 _SHOWN_INPUTS = 3
@@ -43,9 +46,20 @@ def benchmark_models(
         latencies = []
         for model, own_feeds in zip(models, fitted, strict=True):
             with _naming(model):
-                latencies.append(measure_latency(model, [feed.load for feed in own_feeds], backend))
+                latencies.append(measure_latency(model, [feed.load for feed in own_feeds], backend, _decoding(model)))
         runtime = f"onnxruntime {backend.version} on {backend.device}"
         return Benchmark(runtime, origin, latencies, list(_notes(backend, models)))
+
+
+def _decoding(model: Loaded) -> Callable[[Feed, Outputs], list[Feed]] | None:
+    interface = Interface(Flow(canonicalise(model).model))
+
+    def later_steps(feed: Feed, outputs: Outputs) -> list[Feed]:
+        logits = logits_of(interface, interface.cache, feed, outputs)
+        decoding = Decoding(interface.cache, (), interface, logits, 1 + DECODED_TOKENS)
+        return decoding.forced(outputs).feeds(feed)[1:] if logits else []
+
+    return later_steps if interface.cache else None
 
 
 def _given(workspace: Workspace, model: Loaded, samples: SampleSource) -> tuple[list[OnDisk], str]:

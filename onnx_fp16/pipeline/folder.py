@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from onnx_fp16 import files
 from onnx_fp16.config import OptimizationConfig, for_each_graph
 from onnx_fp16.errors import InputError, collect_warnings
 from onnx_fp16.export import layout
-from onnx_fp16.export.work_list import Job, work_list
+from onnx_fp16.export.genai import write_genai_config
+from onnx_fp16.export.work_list import Job, refuse_what_cannot_be_exported, work_list
 from onnx_fp16.pipeline.picture import compare_pictures
 from onnx_fp16.pipeline.plans import Plans
 from onnx_fp16.pipeline.provenance import digests_of_files
@@ -48,6 +50,9 @@ def optimize_folder(source: str, out: Path, plans: Plans, samples: Any, force: b
         result = export.with_picture(result, {name: staging / name for name in converted}, config)
         if result.verdict != "failed" or config.keep_failed:
             layout.write_companions(folder, staging, list(converted), config)
+            if len(converted) == 1 and folder.config:
+                ((name, only),) = result.graphs.items()
+                write_genai_config(folder, staging, name, only.serving)
             for job in export.jobs:
                 for file in named_after(job.path):
                     shutil.copyfile(file, staging / f"{job.name}{file.suffix}")
@@ -132,10 +137,11 @@ def _exported(source: str, config: OptimizationConfig, samples: Any, out: Path |
         given = None if samples is None else for_a_folder(samples, config, scratch)
         with collect_warnings() as warnings:
             with stopwatch("fetch"):
-                folder = open_folder(source, config.revision)
+                folder = open_folder(source, config.revision, partial(refuse_what_cannot_be_exported, config))
             folder.note_as_source()
             if out:
                 layout.refuse_leftovers(out, folder, layout.expected_graphs(folder, config))
+                layout.refuse_too_small_a_disk(out, folder, config)
             weights = stamps_of(folder.weight_files() if folder.has_checkpoint else [])
             with stopwatch("export"):
                 jobs = work_list(folder, config, given, scratch)

@@ -100,6 +100,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         bytes_before=source.loaded.size,
         bytes_after=verdict.file.size,
         loaded_weight_bytes=contents.loaded_bytes,
+        serving=workspace.target.serving(verdict.file.model, provenance.versions().get("onnxruntime", "")),
         fp32_weights=contents.fp32_weights,
         notes=list(source.notes),
         warnings=workspace.warnings,

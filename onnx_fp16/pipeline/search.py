@@ -139,7 +139,7 @@ class Search:
         repaired = partial(self._repaired, judge, wants_margin)
         fusions = [kind for kind in self._all_rewrites if kind != STREAM_SCALING]
         if _is_wrong(candidate) and candidate.graph.fusions:  # To do without a fusion costs less than any repair.
-            candidate = self._with_fewer(judge, candidate, fusions, lambda unrepaired: unrepaired)
+            candidate = self._with_fewer(judge, candidate, fusions, _as_it_is)
         candidate = repaired(candidate)
         if _is_wrong(candidate) and self._rewrites(candidate):
             candidate = self._with_fewer(judge, candidate, self._all_rewrites, repaired)
@@ -154,7 +154,7 @@ class Search:
             return finish(self._measured(judge, self._planned(judge, left_out)))
 
         bare = without(kinds)
-        if _is_wrong(bare):
+        if _is_wrong(bare) or (finish is _as_it_is and _differs_by_chance(wrong, bare)):
             return wrong
         # The later a rewrite comes, the more it holds inside, and so the likelier it is to be the cause.
         left_out: list[str] = []
@@ -246,3 +246,13 @@ class Search:
 def _is_wrong(candidate: Candidate) -> bool:
     """Whether the search has measured an error beyond the tolerance."""
     return candidate.comparison is not None and candidate.comparison.score > 1
+
+
+def _as_it_is(candidate: Candidate) -> Candidate:
+    return candidate
+
+
+def _differs_by_chance(wrong: Candidate, bare: Candidate) -> bool:
+    """A model that passes only narrowly without its fusions needs repair in any case, and may then keep them."""
+    assert wrong.comparison and bare.comparison
+    return bare.comparison.score > BARELY and wrong.comparison.score < 2 * bare.comparison.score

@@ -165,6 +165,7 @@ def _checked_on(
 def _write_and_check(workspace: Workspace, judge: Judge | None, candidate: Candidate, like: Path) -> Verdict:
     with workspace.stage("convert"):
         model = apply(workspace, candidate.graph.planner.flow.model, candidate.plan)
+        workspace.target.finish(model)
     with workspace.stage("write"):
         path = Path(tempfile.mkdtemp(dir=like.parent), like.name)
         write(model, path, workspace.config.external_data)

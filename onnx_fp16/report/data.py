@@ -170,6 +170,14 @@ class Engine:
     """For each input with a free axis, its least, typical and greatest shape. For one that holds sizes, its values."""
 
 
+@dataclass(frozen=True)
+class Serving:
+    """What a server needs for the file."""
+
+    oldest_onnxruntime: str
+    provider_options: dict[str, str]
+
+
 class Shown:
     """A result that prints as its summary, and shows as its page in a notebook."""
 
@@ -221,6 +229,7 @@ class Report(Json, Shown):
     split_flop_share: float = 0.0
     partial_sums: dict[str, int] = field(default_factory=dict)
     engine: Engine | None = None
+    serving: Serving | None = None
     failures: list[str] = field(default_factory=list)
     first_bad_node: str | None = None
     fp16_weight_share: float

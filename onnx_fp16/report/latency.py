@@ -31,6 +31,8 @@ class Latency:
     runs: int
     cpu_nodes: list[str] | None
     """None on the CPU provider."""
+    new_token: float | None = None
+    """For a decoder, the median of steps whose cache grows, each at a length that it had not met."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ def _figure(value: float) -> str:
 
 def _remarks(benchmark: Benchmark) -> Iterator[str]:
     first, *others = benchmark.latencies
+    for each in benchmark.latencies:
+        if each.new_token:
+            yield f"As its cache grows, {each.model} takes {_figure(each.new_token * 1e3)} ms for a new token."
     for other in others:
         if other.low <= first.high and first.low <= other.high:
             yield f"The spreads of {first.model} and {other.model} overlap, so their difference may be noise."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import platform
 import shlex
@@ -168,6 +169,10 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         yield "Runtime", [report.config["runner"]]
     elif report.method:
         yield "Runtime", [f"onnxruntime {report.runtime['version']} on {report.runtime['device']}"]
+    if report.serving:
+        options = report.serving.provider_options
+        more = f", and give the CUDA provider the options {json.dumps(options)}" if options else ""
+        yield "To serve it", [f"use onnxruntime {report.serving.oldest_onnxruntime} or later{more}"]
     if report.engine:
         yield "TensorRT", _engine(report, report.engine)
     yield "Notes", report.notes

@@ -36,6 +36,8 @@ class Executor:
     """Whether sessions take their activations from one pool. Otherwise each holds its own peak until it is closed."""
     steps_sums: bool = False
     """Whether the simulation repeats a half-precision sum in steps. Otherwise it estimates the error."""
+    provider_options: tuple[tuple[str, str], ...] = ()
+    """Further ones for CUDA."""
 
     def open(self, model: Portable, *, timed: bool = False) -> Session:
         """Load a model. For one that is to be `timed`, no latency is given up to save memory."""
@@ -54,7 +56,17 @@ class Executor:
             return ""
 
     def _settings(self, timed: bool) -> tuple[Any, ...]:
-        return tuple(Settings(self.provider, self.as_deployed, self.tf32, self.op_libraries, timed, self.shares_memory))
+        return tuple(
+            Settings(
+                self.provider,
+                self.as_deployed,
+                self.tf32,
+                self.op_libraries,
+                timed,
+                self.shares_memory,
+                self.provider_options,
+            )
+        )
 
 
 class Phase(NamedTuple):
@@ -112,6 +124,10 @@ class Session(Closing):
         phases = [tuple(warm_up), tuple(timed)]  # The worker imports nothing of this package.
         time_limit = self._time_limit(feed) * (warm_up.runs + timed.runs)
         return self._call("time_runs", feed, bind, phases, time_limit=time_limit)
+
+    def time_once(self, feed: Feed, bind: bool) -> float:
+        """Seconds of the very first run on this feed."""
+        return self._call("time_runs", feed, bind, [(1, 0.0)], time_limit=self._time_limit(feed))[0]
 
     def output_types(self) -> dict[str, str]:
         """As onnxruntime infers them, and spelled as in operator schemas."""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
+from onnx_fp16.errors import RunError
 from onnx_fp16.progress import advance
 from onnx_fp16.report.latency import Latency
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.executor import Phase
-from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.feeds import Feed, Outputs, declared_types, retyped
 from onnx_fp16.runtime.portable import as_written
 from onnx_fp16.storage.reader import Loaded
 
@@ -21,12 +23,20 @@ WARM_UP_RUNS, WARM_UP_SECONDS = 3, 0.5
 TIMED_RUNS, TIMED_SECONDS = 10, 2.0
 
 
-def measure_latency(model: Loaded, feeds: Sequence[Callable[[], Feed]], backend: Backend) -> Latency:
+def measure_latency(
+    model: Loaded,
+    feeds: Sequence[Callable[[], Feed]],
+    backend: Backend,
+    later_steps: Callable[[Feed, Outputs], list[Feed]] | None = None,
+) -> Latency:
     """Time the model on each feed in turn, which the functions in `feeds` load.
 
-    Feeds are not mixed: on CUDA a new shape costs a search for kernels, and sizes would pass for noise.
+    Feeds are not mixed: on CUDA a new shape costs a search for kernels, and sizes would pass for noise. But a decoder
+    meets a new shape with each token. So its `later_steps`, which follow from the first, are timed once each.
     """
-    executor = replace(backend.executor, as_deployed=True, tf32=True)  # As a user who changes no option runs it.
+    serving = backend.target.serving(model.model, backend.version)
+    options = tuple(serving.provider_options.items()) if serving else ()
+    executor = replace(backend.executor, as_deployed=True, tf32=True, provider_options=options)
     bind = backend.is_gpu and can_bind(model.model)
     warm_up = Phase(WARM_UP_RUNS, WARM_UP_SECONDS / len(feeds))
     timed = Phase(TIMED_RUNS, TIMED_SECONDS / len(feeds))
@@ -37,7 +47,12 @@ def measure_latency(model: Loaded, feeds: Sequence[Callable[[], Feed]], backend:
             feed = load_feed()
             times.append(session.time_runs(feed, bind, warm_up, timed))
             rows.append(batch_size(model.model, feed))
-    return summarise(model.name, times, rows, session.cpu_nodes)
+        steps = later_steps(feed, session.run(feed)) if later_steps else []
+        by_step: list[float] = []
+        with suppress(RunError):  # The model may have fewer positions left.
+            by_step.extend(session.time_once(retyped(step, declared_types(model.model)), bind) for step in steps)
+    latency = summarise(model.name, times, rows, session.cpu_nodes)
+    return replace(latency, new_token=float(np.median(by_step))) if by_step else latency
 
 
 def summarise(

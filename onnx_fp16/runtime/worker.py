@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     op_libraries: tuple[str, ...]
     timed: bool
     shares_memory: bool
+    provider_options: tuple[tuple[str, str], ...]
 
 
 class Steps(NamedTuple):
@@ -89,7 +90,7 @@ class Worker:
 
     def open(self, number: int, model: bytes | str, folder: str | None, settings: tuple[Any, ...]) -> list[str] | None:
         """Returns the nodes that a GPU provider leaves to the CPU."""
-        provider, as_deployed, tf32, op_libraries, timed, shares_memory = Settings(*settings)
+        provider, as_deployed, tf32, op_libraries, timed, shares_memory, provider_options = Settings(*settings)
         options = self.ort.SessionOptions()
         options.log_severity_level = 4
         for library in op_libraries:
@@ -113,7 +114,7 @@ class Worker:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if provider == "cuda":
             _preload_cuda()
-            wanted, providers = CUDA, [(CUDA, {"use_tf32": int(tf32)}), CPU]
+            wanted, providers = CUDA, [(CUDA, {"use_tf32": int(tf32), **dict(provider_options)}), CPU]
             session = self.ort.InferenceSession(model, options, providers, enable_fallback=0)
         else:
             with _diverted_stderr():  # Dawn, the library under WebGPU, talks of its limits there.

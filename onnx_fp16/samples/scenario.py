@@ -107,7 +107,12 @@ class Decoding(Scenario):
         return replace(self, tokens=tokens, first_states={name: first[name].shape for name in self.states.values()})
 
     def play_together(self, run_together: RunTogether, feed: Feed) -> Outputs:
-        """What `play` gives. The steps are first gone through with no model, to find their feeds."""
+        """What `play` gives."""
+        results = run_together(self.feeds(feed), self.states, list(self.watched))
+        return self.joined([{name: np.array(newest(each[name])) for name in self.watched} for each in results])
+
+    def feeds(self, feed: Feed) -> list[Feed]:
+        """Those of all steps, found without running the model. After the first, their states are zeros."""
         growing = {
             returned: [axis for axis, size in enumerate(self.first_states[returned]) if size > feed[given].shape[axis]]
             for given, returned in self.states.items()
@@ -124,8 +129,7 @@ class Decoding(Scenario):
             return {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items()}
 
         steps = decode(self.interface, self.states, shapes_alone, feed, lambda _: next(tokens))
-        results = run_together([own for own, _ in islice(steps, self.steps)], self.states, list(self.watched))
-        return self.joined([{name: np.array(newest(each[name])) for name in self.watched} for each in results])
+        return [own for own, _ in islice(steps, self.steps)]
 
     def each_step(self, run: RunModel, feed: Feed) -> Iterator[Outputs]:
         tokens = iter(self.tokens)

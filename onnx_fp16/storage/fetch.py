@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from onnx_fp16.errors import InputError
@@ -13,6 +14,7 @@ from onnx_fp16.storage import hub
 from onnx_fp16.storage.folder import INCOMPLETE, ModelFolder, is_fp32_graph, no_model
 from onnx_fp16.storage.reader import Loaded, load
 from onnx_fp16.storage.scratch import scratch_space
+from onnx_fp16.storage.writer import require_room
 
 _MODEL_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".onnx", ".ort", ".pb", ".pt", ".pth", ".bin", ".safetensors")
@@ -33,11 +35,13 @@ def is_folder_source(model: object) -> bool:
     return isinstance(model, str) and bool(_MODEL_ID.fullmatch(text)) and not text.lower().endswith(_FILE_SUFFIXES)
 
 
-def open_folder(source: str, revision: str | None = None) -> ModelFolder:
-    """The folder `source`, or else the Hugging Face model of that id."""
+def open_folder(
+    source: str, revision: str | None = None, before_weights: Callable[[ModelFolder], None] = lambda _: None
+) -> ModelFolder:
+    """The folder `source`, or else the Hugging Face model of that id. `before_weights` may refuse their download."""
     path = Path(source).expanduser()
     if not path.is_dir():
-        return _whole(_download(source, revision))
+        return _whole(_download(source, revision, before_weights))
     if revision:
         raise InputError(f"--revision is for a Hugging Face id, and {source} is a folder on this machine.")
     return _whole(ModelFolder(path, source))
@@ -94,7 +98,7 @@ def converted_graphs(source: str) -> dict[str, Path]:
     return graphs
 
 
-def _download(model_id: str, revision: str | None) -> ModelFolder:
+def _download(model_id: str, revision: str | None, before_weights: Callable[[ModelFolder], None]) -> ModelFolder:
     """The small files come first, since they say which weights belong to the model."""
     _check_id(model_id)
     advance(f"fetch {model_id}")
@@ -110,6 +114,9 @@ def _download(model_id: str, revision: str | None) -> ModelFolder:
 
     if weights := on_hub(folder.weight_files()):
         heads = on_hub([folder.path / module / "model.safetensors" for module in folder.modules[1:]])
+        if missing := [address for address in weights if not (folder.path / address.path).exists()]:
+            before_weights(folder)
+            require_room(folder.path, sum(map(hub.size_of, missing)), f"the download of {model_id}")
         for address in (*weights, *heads):
             hub.download(address)
     elif graphs := list(filter(is_fp32_graph, names)):

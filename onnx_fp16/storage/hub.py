@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
@@ -72,6 +72,15 @@ def download(address: Address) -> Path:
     advance(f"download {address.path}")
     with _explained(address.repository, address.revision, address.path):
         return Path(hf_hub_download(address.repository, address.path, revision=address.revision))
+
+
+def size_of(address: Address) -> int:
+    """0 if the hub does not say."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with suppress(InputError), _explained(address.repository, address.revision, address.path):
+        return get_hf_file_metadata(hf_hub_url(address.repository, address.path, revision=address.revision)).size or 0
+    return 0
 
 
 class Snapshot(NamedTuple):

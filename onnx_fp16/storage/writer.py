@@ -39,17 +39,22 @@ def data_path(model_path: Path) -> Path:
 def write(model: ModelProto, path: Path, external_data: bool = False) -> int:
     """Write `path`, and its data file if asked for or needed. Returns the bytes written."""
     size = stored_size(model)
-    free = shutil.disk_usage(path.parent).free
-    if size > free:
-        raise InputError(
-            f"Not enough disk space for {path.name}: it needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free."
-        )
+    require_room(path, size, path.name)
     data_path(path).unlink(missing_ok=True)
     if not external_data and size <= MAX_INLINE_BYTES:
         return _write_pieces(_inline_pieces(model), path)
     outline, pieces = _external_pieces(model, data_path(path).name)
     written = _write_pieces(pieces, data_path(path)) if pieces else 0
     return written + _write_pieces([outline.SerializeToString()], path)
+
+
+def require_room(path: Path, size: int, purpose: str) -> None:
+    """For so many bytes at `path`, whose folder need not exist yet."""
+    free = shutil.disk_usage(next(each for each in (path, *path.absolute().parents) if each.is_dir())).free
+    if size > free:
+        raise InputError(
+            f"Not enough disk space for {purpose}: it needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free."
+        )
 
 
 def in_memory(model: ModelProto) -> ModelProto:

@@ -11,6 +11,7 @@ from onnx_fp16.graph.edit import Builder
 from onnx_fp16.graph.flow import Flow, Step
 from onnx_fp16.graph.fusion import Fusion
 from onnx_fp16.graph.shapes import Shape
+from onnx_fp16.report.data import Serving
 from onnx_fp16.targets.accumulation import HalfSums
 from onnx_fp16.targets.half import HalfType
 from onnx_fp16.targets.kernel import Kernel
@@ -67,3 +68,7 @@ class Target:
     """The factor that the runtime hands to a product in the half type, and the steps that it folds into that factor."""
     guard_against_rewrites: Callable[[ModelProto, HalfType], None] = lambda *_: None
     """Edits a converted model, so that what the runtime rewrites as it loads still loads."""
+    finish: Callable[[ModelProto], None] = lambda _: None
+    """Edits a converted model last of all, just before it is written."""
+    serving: Callable[[ModelProto, str], Serving | None] = lambda *_: None
+    """What a server needs for a file. It is also given the installed version of onnxruntime."""

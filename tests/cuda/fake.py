@@ -83,6 +83,10 @@ class _Session:
         self.run(feed)
         return [1e-3] * timed.runs
 
+    def time_once(self, feed, bind):
+        self.run(feed)
+        return 1e-3
+
     def __enter__(self):
         return self
 

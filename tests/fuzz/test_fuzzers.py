@@ -64,7 +64,9 @@ def assert_same_answers(model, answers, tolerance=1e-4):
 def test_level_two_changes_no_answer(convert, kind, expected):
     def check(model, answers):
         fused, report = convert(model, fp16=False, verify=False, optimization_level=2)
-        assert_same_answers(fused, [each for each in answers if kind is not sizes or not sizes.has_an_empty_value(each[1])])
+        assert_same_answers(
+            fused, [each for each in answers if kind is not sizes or not sizes.has_an_empty_value(each[1])]
+        )
         return report.fusions
 
     assert fuzz(kind.case, check).keys() >= expected

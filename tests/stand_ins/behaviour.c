@@ -79,6 +79,9 @@ int cudaLaunchHostFunc(void *stream, void (*callback)(void *), void *argument) {
 int cudaStreamIsCapturing(void *stream, int *is_capturing) { *is_capturing = 0; return OK; }
 
 /* cuDNN. A Conv runs only if the search for an engine finds one. */
+static long descriptors;
+int cudnnBackendFinalize(void) { descriptors++; return OK; }
+long stand_in_descriptors(void) { return descriptors; }
 size_t cudnnGetVersion(void) { return 91400; }
 int cudnnBackendCreateDescriptor(int kind, void **descriptor) { return stand_in_create(descriptor); }
 

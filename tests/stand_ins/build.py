@@ -67,7 +67,7 @@ def _link(library, names, is_versioned):
     """The linker gives each function that behaviour.c lacks one of its general bodies."""
     with tempfile.TemporaryDirectory() as temporary:
         script = Path(temporary, "library.ld")
-        exported = "".join(f"{name}; " for name in ["stand_in_calls", *names])
+        exported = "".join(f"{name}; " for name in ["stand_in_calls", "stand_in_descriptors", *names])
         defaults = "".join(f"EXTERN({name}) PROVIDE({name} = {_body(name)});\n" for name in names)
         script.write_text(f"{defaults}VERSION {{ {library.name * is_versioned} {{ global: {exported}local: *; }}; }}")
         _output("gcc", "-shared", "-fPIC", "-w", f"-Wl,-soname={library.name}", "-o", library, BEHAVIOUR, script)

@@ -40,6 +40,19 @@ def calls_of_one_run(model, feed):
     return _calls_so_far() - before
 
 
+def cost_of_new_lengths(model, feeds, capability, options):
+    """The most calls, and the most parts of cuDNN plans, that one of the feeds takes after the first has run."""
+    os.environ["STAND_IN_SM"] = str(capability)
+    session, costs = _session(model, options), []
+    halves = {value.name for value in session.get_inputs() if value.type == "tensor(float16)"}
+    descriptors = ctypes.CDLL("libcudnn.so.9").stand_in_descriptors
+    for feed in feeds:
+        calls, built = _calls_so_far(), descriptors()
+        session.run(None, {name: value.astype("float16") if name in halves else value for name, value in feed.items()})
+        costs.append((_calls_so_far() - calls, descriptors() - built))
+    return tuple(map(max, zip(*costs[1:], strict=True)))
+
+
 def refused_feeds(model, feeds, capability):
     """The keys of the feeds on which a GPU of this compute capability raises, each with the message."""
     os.environ["STAND_IN_SM"] = str(capability)
@@ -52,9 +65,9 @@ def refused_feeds(model, feeds, capability):
     return refused
 
 
-def _session(model):
+def _session(model, options=None):
     onnxruntime.set_default_logger_severity(4)
-    session = onnxruntime.InferenceSession(model, providers=[CUDA], enable_fallback=0)
+    session = onnxruntime.InferenceSession(model, providers=[(CUDA, options or {})], enable_fallback=0)
     assert session.get_providers()[0] == CUDA
     return session
 

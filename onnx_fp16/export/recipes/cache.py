@@ -20,6 +20,7 @@ from onnx_fp16.interface.decoding import decode
 from onnx_fp16.runtime.feeds import Feed
 
 _NEW_TOKENS = 3
+_KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
@@ -65,6 +66,12 @@ def later_step(checkpoint: Checkpoint, computation: Computation, whole: Feed) ->
     if not export_error(outputs["logits"], at_once["logits"][:, -_NEW_TOKENS:]) <= TOLERANCE:
         raise other_state(checkpoint.folder.name)
     return feed, outputs
+
+
+def refuse_other_states(checkpoint: Checkpoint) -> None:
+    """As Mamba and its hybrids have."""
+    if not _KEY_VALUE_LAYERS.issuperset(getattr(checkpoint.config.get_text_config(), "layer_types", None) or ()):
+        raise other_state(checkpoint.folder.name)
 
 
 def other_state(name: str) -> InputError:

@@ -12,14 +12,10 @@ from onnx_fp16.interface.decoding import positions
 
 _PAST_LENGTH = "past_sequence_length"
 _TOTAL_LENGTH = f"{_PAST_LENGTH} + {SEQUENCE}"
-_KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def export_decoder(checkpoint: Checkpoint, auto_class: str) -> dict[str, Exported]:
     model = checkpoint.load(auto_class)
-    layer_types = getattr(model.config, "layer_types", None) or ()
-    if not _KEY_VALUE_LAYERS.issuperset(layer_types):  # Mamba and its hybrids
-        raise cache.other_state(checkpoint.folder.name)
 
     def compute(feed: Tensors) -> Tensors:
         state = cache.unflatten(feed)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from onnx import NodeProto
 
@@ -10,7 +12,7 @@ from onnx_fp16.graph.fusion import query_rows
 from onnx_fp16.graph.fusion.attention_cache import find_cache, without_repeats
 from onnx_fp16.graph.fusion.attention_match import AS_IT_IS, SWAP_HEADS, Attention, Operand, match
 from onnx_fp16.graph.fusion.projections import pack, projection
-from onnx_fp16.graph.fusion.scores import attention_bias, is_same_for_all_heads
+from onnx_fp16.graph.fusion.scores import Term, attention_bias, is_same_for_all_heads
 from onnx_fp16.graph.fusion.view import View
 
 ROOTS = ("Softmax",)
@@ -21,10 +23,13 @@ def packed_attention(view: View, node: NodeProto) -> bool:
     found = match(view, node)
     if found is None or not all(operand.flat and operand.is_private for operand in found.operands):
         return False
+    if found.head_sizes[0] != found.head_sizes[1]:  # Once the layer is wide, CUDA's kernel refuses that.
+        return False
     layers = [layer for operand in found.operands if (layer := projection(view, operand.flat))]
     if len(layers) < 3 or len({layer.source for layer in layers}) > 1 or not (packed := pack(view, layers, True)):
         return False
     query, key, _ = found.operands
+    found = _with_a_bias(view, found)
     bias, has_key = attention_bias(view, found.scores, found.lengths, found.guarded)
     attributes = {"num_heads": found.heads, "scale": query.flat_scale * key.flat_scale * found.scores.scale}
     inputs = [layers[0].source, packed.weight, packed.bias, "", "", bias]
@@ -38,13 +43,13 @@ def multi_head_attention(view: View, node: NodeProto) -> bool:
     if found is None:
         return False
     query, *others = found.operands
-    has_bias, can_rearrange = bool(found.scores.terms), view.opset >= query_rows.FIRST_OPSET
-    is_misaligned = has_bias and query_rows.may_be_misaligned(found.lengths)
+    found, can_rearrange = _with_a_bias(view, found), view.opset >= query_rows.FIRST_OPSET
+    is_misaligned = query_rows.may_be_misaligned(found.lengths)
     if is_misaligned and not can_rearrange:
-        view.decline(node, f"its masked keys may have any length, which needs opset {query_rows.FIRST_OPSET}")
+        view.decline(node, f"its keys may have any length, which needs opset {query_rows.FIRST_OPSET}")
         return False
     (key, value), groups = (others[0], others[1]), 1
-    if has_bias and can_rearrange and is_same_for_all_heads(view, found.scores):
+    if can_rearrange and is_same_for_all_heads(view, found.scores):
         (key, value), groups = without_repeats(view, (key, value))
     is_flat, has_one_size = bool(key.flat and value.flat), found.head_sizes[0] == found.head_sizes[1]
     if not is_flat and not has_one_size:
@@ -73,6 +78,15 @@ def multi_head_attention(view: View, node: NodeProto) -> bool:
     if rows:
         result = query_rows.rearranged(view, result, rows.outwards, found.heads, found.head_sizes[1])
     return _deliver(view, found, result, has_key)
+
+
+def _with_a_bias(view: View, found: Attention) -> Attention:
+    """Without one, onnxruntime may pick the kernels that it took from TensorRT, which add their products up in fp16."""
+    if found.scores.terms:
+        return found
+    zero = view.build.constant(0, name="no_mask")
+    view.sizes.shapes[zero] = ()
+    return replace(found, scores=replace(found.scores, terms=(Term(zero),)))
 
 
 def _arranged(view: View, operand: Operand, order: tuple[int, ...]) -> str:

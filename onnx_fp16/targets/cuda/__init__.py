@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnx_fp16.graph.fusion import Fusion, attention, embedding, gated_gelu, gelu, projections, rotary, skip_norm
 from onnx_fp16.targets import common
-from onnx_fp16.targets.cuda import load_time, rounding
+from onnx_fp16.targets.cuda import load_time, rounding, serving
 from onnx_fp16.targets.half import FLOAT16, HalfType
 from onnx_fp16.targets.target import Target
 
@@ -44,5 +44,7 @@ def target(half: HalfType) -> Target:
         spelled_out=rounding.SPELLED_OUT,
         inner_values=rounding.INNER_VALUES,
         folded_scale=load_time.folded_alpha,
+        finish=serving.refuse_old_releases,
+        serving=serving.serving,
         guard_against_rewrites=load_time.guard_against_rewrites,
     )
