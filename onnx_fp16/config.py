@@ -70,7 +70,7 @@ class OptimizationConfig:
     """Every setting of conversion, verification and evaluation. docs/config.md explains each."""
 
     fp16: _Flag = True
-    weights_precision: _Precision | None = None
+    weights_precision: Annotated[str, _one_of("float16", "bfloat16", "float32", "int4")] | None = None
     keep_io_types: _Flag = True
     half_io: _Texts = ()
     output_dtype: _Precision | None = None
@@ -125,8 +125,15 @@ class OptimizationConfig:
             raise InputError(
                 f"{_WITHOUT_BFLOAT16[self.target]} has no bfloat16. Convert to float16, or for another target."
             )
+        if self.weights_precision == "int4" and (self.target == "tensorrt" or self.half_type != "float16"):
+            raise InputError("int4 weights are for onnxruntime's own MatMulNBits in float16: not TensorRT or bfloat16.")
         if self.output_dtype not in (None, "float32", self.half_type):
             raise InputError(f"output_dtype is {self.output_dtype}, but half_type is {self.half_type}.")
+
+    @property
+    def float_weights(self) -> str | None:
+        """The precision of the weights that are not quantised."""
+        return None if self.weights_precision == "int4" else self.weights_precision
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> OptimizationConfig:

@@ -59,7 +59,7 @@ _PANELS: dict[str, dict[str, tuple[str, str]]] = {
         "node_allow_list": ("--allow-node GLOB", "Force these nodes to fp16. Repeatable."),
         "weights_precision": (
             "--weights-precision TYPE",
-            "How weights are stored. float16 means all, or the run fails.",
+            "How weights are stored. float16 means all, or the run fails. int4 quantises the matrices.",
         ),
         "reconvert": ("--reconvert", "Widen a model that has fp16 values to fp32, and convert it anew."),
         "converter": ("--converter NAME", "Whose conversion to verify: native or onnxconverter-common."),

@@ -7,6 +7,7 @@ import math
 import re
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from onnx_fp16.config import OptimizationConfig
@@ -18,6 +19,7 @@ from onnx_fp16.storage.shards import shelved_tensors
 from onnx_fp16.storage.staging import copy_model
 from onnx_fp16.storage.writer import require_room
 
+FOUR_BITS, Q4F16 = "_q4", "_q4f16"
 _LISTED = 8
 _GRAPHS = PurePosixPath("onnx")
 _MAIN_GRAPH = "onnx/model_fp16.onnx"
@@ -29,7 +31,10 @@ def graph_name(source: PurePosixPath, config: OptimizationConfig) -> str:
     if source.parent not in (PurePosixPath(), _GRAPHS):
         # One part of a pipeline, such as `unet/model.onnx`, is found by its folder and plain name.
         return str(source)
-    return str(_GRAPHS / f"{source.stem}{_suffix(config)}.onnx")
+    stem = source.stem.removesuffix(FOUR_BITS)
+    if stem != source.stem:
+        config = replace(config, weights_precision="int4", half_type="float16", target="cuda")
+    return str(_GRAPHS / f"{stem}{_suffix(config)}.onnx")
 
 
 def possible_names(name: str) -> list[str]:
@@ -37,7 +42,8 @@ def possible_names(name: str) -> list[str]:
     path = PurePosixPath(name)
     if path.parent != _GRAPHS:
         return [name]
-    suffixes = [*(f"_{label}" for label in HALF_LABELS.values()), ""]
+    suffixes = [*(f"_{label}" for label in HALF_LABELS.values()), Q4F16, ""]
+    suffixes = [] if path.stem.endswith(Q4F16) else suffixes
     alike = [path.with_stem(_plain(path.stem) + suffix) for suffix in suffixes]
     return [name, *map(str, alike), *(each.name for each in alike)]
 
@@ -59,7 +65,7 @@ def write_companions(folder: ModelFolder, staging: Path, graphs: Sequence[str], 
         own = settings.get("transformers.js_config")
         external = {Path(graph).name: True for graph in graphs if (staging / f"{graph}_data").exists()}
         written = {
-            "dtype": "fp16" if _suffix(config) else "fp32",
+            "dtype": _dtype(graphs, config),
             "kv_cache_dtype": "float16" if config.fp16 else "float32",
             "use_external_data_format": external or False,
         }
@@ -93,7 +99,8 @@ def expected_graphs(folder: ModelFolder, config: OptimizationConfig) -> list[str
     if folder.is_pipeline:
         sources = [f"{part}/model.onnx" for part in (*folder.components, "vae_decoder", "vae_encoder")]
     elif folder.has_checkpoint:
-        sources = ["model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"]
+        stems = ("model", "encoder_model", "decoder_model_merged", "vision_encoder", "embed_tokens")
+        sources = [f"{stem}.onnx" for stem in stems]
     else:
         sources = [path.relative_to(folder.path).as_posix() for path in folder.all_graphs() if is_fp32_graph(path.name)]
     return [graph_name(PurePosixPath(source), config) for source in sources]
@@ -122,14 +129,23 @@ def refuse_too_small_a_disk(out: Path, folder: ModelFolder, config: Optimization
     require_room(out, sum(map(math.prod, shapes)) * (2 if _suffix(config) else 4), out.name)
 
 
+def _dtype(graphs: Sequence[str], config: OptimizationConfig) -> str:
+    """transformers.js's name for what it is to load, unless it is told otherwise."""
+    if all(Path(graph).stem.endswith(Q4F16) for graph in graphs):
+        return Q4F16[1:]
+    return _suffix(config)[1:] or "fp32"
+
+
 def _needs_sentence_copy(folder: ModelFolder, graphs: Sequence[str]) -> bool:
     return bool(folder.modules) and _MAIN_GRAPH in graphs
 
 
 def _suffix(config: OptimizationConfig) -> str:
+    if config.weights_precision == "int4":
+        return Q4F16 if config.fp16 else FOUR_BITS
     is_half = config.fp16 or config.weights_precision == config.half_type
     return f"_{HALF_LABELS[config.half_type]}" if is_half else ""
 
 
 def _plain(stem: str) -> str:
-    return re.sub(f"_({'|'.join(HALF_LABELS.values())})$", "", stem)
+    return re.sub(f"_({'|'.join(HALF_LABELS.values())}|q4f16)$", "", stem)

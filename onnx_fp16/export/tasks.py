@@ -16,6 +16,7 @@ from onnx_fp16.export.recipes.decoder import export_decoder
 from onnx_fp16.export.recipes.encoder_decoder import export_encoder_decoder
 from onnx_fp16.export.recipes.one_pass import fields_of, fitting_batches, one_pass, trace_once
 from onnx_fp16.export.recipes.sentence import export_sentence_model
+from onnx_fp16.export.recipes.vision_language import export_vision_language
 from onnx_fp16.export.tracing import Exported
 
 
@@ -72,10 +73,7 @@ def _export_features(checkpoint: Checkpoint, auto_class: str) -> dict[str, Expor
 
 def _export_image_to_text(checkpoint: Checkpoint, auto_class: str) -> dict[str, Exported]:
     if not checkpoint.config.is_encoder_decoder:
-        raise InputError(
-            f"{checkpoint.folder.name} mixes images into the prompt of a language model. "
-            "Such a model cannot be exported; only an image encoder with a decoder of its own can."
-        )
+        return export_vision_language(checkpoint, auto_class)
     return export_encoder_decoder(checkpoint, auto_class)
 
 
@@ -104,7 +102,9 @@ TASKS = (
     Task("fill-mask", "AutoModelForMaskedLM", _LOGITS, ("masked-lm",)),
     Task("image-classification", "AutoModelForImageClassification", _LOGITS),
     Task("image-segmentation", "AutoModelForUniversalSegmentation", _MASKS),
-    Task("image-to-text", "AutoModelForImageTextToText", _export_image_to_text, ("vision2seq-lm",)),
+    Task(
+        "image-to-text", "AutoModelForImageTextToText", _export_image_to_text, ("vision2seq-lm", "image-text-to-text")
+    ),
     Task("object-detection", "AutoModelForObjectDetection", one_pass("logits", "pred_boxes")),
     Task("question-answering", "AutoModelForQuestionAnswering", one_pass("start_logits", "end_logits")),
     Task("semantic-segmentation", "AutoModelForSemanticSegmentation", _LOGITS, ("image-segmentation",)),

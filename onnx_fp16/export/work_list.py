@@ -33,6 +33,8 @@ class Job:
     feeds: Feeds
     synthetic: bool
     notes: list[str]
+    unquantised: Path | None = None
+    """For a 4-bit graph, its fp32 form if the folder has that too."""
 
 
 def work_list(
@@ -46,7 +48,7 @@ def work_list(
         errors, samples = _export(preprocessor, config, given, root, scratch)
     else:
         root = folder.path
-        errors, samples = dict.fromkeys(folder.graphs()), FolderSamples()
+        errors, samples = dict.fromkeys(_graphs_to_convert(folder, config)), FolderSamples()
         if config.task:
             warn(f"{folder.name} is already exported, so the task {config.task!r} has no effect.")
     graphs = [GraphFile(path) for path in errors]
@@ -75,6 +77,7 @@ def work_list(
                 feeds=feeds,
                 synthetic=samples.synthetic,
                 notes=[*notes, samples.note] if samples.note and feeds else notes,
+                unquantised=_unquantised(graph.path),
             )
         )
     for name, count in Counter(job.name for job in jobs).items():
@@ -82,6 +85,18 @@ def work_list(
             clashing = " and ".join(job.label for job in jobs if job.name == name)
             raise InputError(f"{clashing} would both become {name}. Move one of them away.")
     return jobs
+
+
+def _graphs_to_convert(folder: ModelFolder, config: OptimizationConfig) -> list[Path]:
+    """A graph is not quantised again if the folder has its 4-bit form."""
+    graphs = folder.graphs()
+    replaced = set(map(_unquantised, graphs)) if config.weights_precision == "int4" else set()
+    return [path for path in graphs if path not in replaced]
+
+
+def _unquantised(graph: Path) -> Path | None:
+    plain = graph.with_stem(graph.stem.removesuffix(layout.FOUR_BITS) or graph.stem)
+    return plain if plain != graph and plain.is_file() else None
 
 
 def refuse_what_cannot_be_exported(config: OptimizationConfig, folder: ModelFolder) -> None:

@@ -43,6 +43,7 @@ class Causes:
         """A sentence for each setting that keeps the search from mending the failure."""
         config, planner = self._workspace.config, self._planner
         given = [name for name in _FORCING if getattr(config, name) != getattr(OptimizationConfig(), name)]
+        given = [name for name in given if name != "weights_precision" or config.float_weights]
         failing = [sample for sample, score in self._failed.scores().items() if score > 1]
         if self._score(planner, self._keeping(planner.steps), failing) <= 1:
             if config.plan:

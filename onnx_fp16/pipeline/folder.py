@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +17,7 @@ from onnx_fp16.errors import InputError, collect_warnings
 from onnx_fp16.export import layout
 from onnx_fp16.export.genai import write_genai_config
 from onnx_fp16.export.work_list import Job, refuse_what_cannot_be_exported, work_list
+from onnx_fp16.pipeline.answer import compare_answers
 from onnx_fp16.pipeline.picture import compare_pictures
 from onnx_fp16.pipeline.plans import Plans
 from onnx_fp16.pipeline.provenance import digests_of_files
@@ -24,6 +25,7 @@ from onnx_fp16.pipeline.stages import Converted, compare_graphs, convert_graph
 from onnx_fp16.pipeline.workspace import open_workspace
 from onnx_fp16.progress import Stopwatch, advance
 from onnx_fp16.report import FolderReport, Report
+from onnx_fp16.samples.conversations import PARTS
 from onnx_fp16.samples.given import GivenForFolder, for_a_folder, named_paths
 from onnx_fp16.samples.graph_file import GraphFile
 from onnx_fp16.storage import hub
@@ -47,11 +49,11 @@ def optimize_folder(source: str, out: Path, plans: Plans, samples: Any, force: b
         export.jobs[0].notes.extend(layout.note_on_what_is_left_behind(folder))
         converted = {job.name: _convert(job, staging, plans) for job in export.jobs}
         result = export.folder_report({name: each.report for name, each in converted.items()})
-        result = export.with_picture(result, {name: staging / name for name in converted}, config)
+        result = export.with_all_together(result, {name: staging / name for name in converted}, config)
         if result.verdict != "failed" or config.keep_failed:
             layout.write_companions(folder, staging, list(converted), config)
-            if len(converted) == 1 and folder.config:
-                ((name, only),) = result.graphs.items()
+            if len({job.unquantised or job.path for job in export.jobs}) == 1 and folder.config:
+                name, only = next(iter(result.graphs.items()))
                 write_genai_config(folder, staging, name, only.serving)
             for job in export.jobs:
                 for file in named_after(job.path):
@@ -72,15 +74,15 @@ def verify_folder(reference: Any, candidate: Any, config: OptimizationConfig, sa
         raise InputError("A folder is verified against a folder or a Hugging Face id, and a file against a file.")
     converted = open_converted(os.fspath(candidate))
     with _exported(os.fspath(reference), config, samples) as export:
-        found = {job.name: _counterparts(job, converted) for job in export.jobs}
+        found = {job.name: _counterparts(job, converted, [each.name for each in export.jobs]) for job in export.jobs}
         jobs = [replace(job, name=name) for job in export.jobs for name in found[job.name]]
         reports = {job.name: _compare(job, converted.path / job.name) for job in jobs}
         for path in converted.all_graphs():
             if (name := path.relative_to(converted.path).as_posix()) not in reports:
                 export.warnings.append(f"{name} stands for no graph of {export.folder.name}, and was not checked.")
         result = replace(export, jobs=jobs).folder_report(reports)
-        return export.with_picture(
-            result, {name: converted.path / first for name, (first, *_) in found.items()}, config
+        return export.with_all_together(
+            result, {name: converted.path / first for name, names in found.items() for first in names[:1]}, config
         )
 
 
@@ -113,10 +115,16 @@ class _Export:
             )
         return FolderReport(reports)
 
-    def with_picture(
+    def with_all_together(
         self, result: FolderReport, graphs: Mapping[str, Path], config: OptimizationConfig
     ) -> FolderReport:
-        if not self.folder.is_pipeline or result.verdict != "passed":
+        if result.verdict != "passed":
+            return result
+        by_stem = {job.path.stem.removesuffix(layout.FOUR_BITS): job for job in self.jobs if job.name in graphs}
+        if by_stem.keys() >= set(PARTS):
+            parts = [(by_stem[stem].path, graphs[by_stem[stem].name]) for stem in PARTS]
+            return replace(result, answer=compare_answers(self.folder, parts, _for_file(config, parts[-1][1])))
+        if not self.folder.is_pipeline:
             return result
         return replace(result, picture=compare_pictures(self.folder, graphs, config, self.given))
 
@@ -161,20 +169,25 @@ def _verify_alone(source: str, config: OptimizationConfig, samples: Any) -> Fold
     return FolderReport(reports)
 
 
-def _counterparts(job: Job, converted: ModelFolder) -> list[str]:
-    """Every file that a library may load in this graph's place."""
+def _counterparts(job: Job, converted: ModelFolder, others: Collection[str]) -> list[str]:
+    """Every file that a library may load in this graph's place, unless it stands for one of the `others`."""
     names = [name for name in dict.fromkeys(layout.possible_names(job.name)) if (converted.path / name).is_file()]
-    if not names:
+    if not names and not job.unquantised:  # A 4-bit graph need not have been converted beside its fp32 form.
         raise InputError(
             f"{converted.name} has no {job.name}, which {job.label} converts to. Was it made from that model?"
         )
-    return names
+    return [name for name in names if name == job.name or name not in others]
 
 
 def _compare(job: Job, path: Path) -> Report:
     advance(f"graph {job.name}")
-    with open_workspace(job.config) as workspace:
+    with open_workspace(_for_file(job.config, path)) as workspace:
         return compare_graphs(workspace, job.path, path, job.feeds or None)
+
+
+def _for_file(config: OptimizationConfig, converted: Path) -> OptimizationConfig:
+    """A file with 4-bit weights is judged against its source with the same."""
+    return replace(config, weights_precision="int4") if converted.stem.endswith(layout.Q4F16) else config
 
 
 def _check_out(out: Path, source: Path, force: bool) -> None:
@@ -191,4 +204,4 @@ def _convert(job: Job, staging: Path, plans: Plans) -> Converted:
     path = staging / job.name
     path.parent.mkdir(parents=True, exist_ok=True)
     with open_workspace(job.config) as workspace:
-        return convert_graph(workspace, job.path, job.feeds or None, path, plans.saved(job.name))
+        return convert_graph(workspace, job.path, job.feeds or None, path, plans.saved(job.name), job.unquantised)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,20 @@ from typing import Any
 from onnx import ModelProto
 
 from onnx_fp16.config import OptimizationConfig, by_glob, refuse_unknown_names
-from onnx_fp16.errors import InputError, warn
+from onnx_fp16.errors import InputError, RunError, warn
 from onnx_fp16.graph import edit
 from onnx_fp16.graph.canonical import Canonical, canonicalise
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.graph.io import listed_weights
 from onnx_fp16.graph.outputs import keep_outputs
 from onnx_fp16.graph.types import infer_types, spell
+from onnx_fp16.pipeline.four_bits import count_matrices, with_four_bits
 from onnx_fp16.pipeline.torch_sources import as_onnx
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.precision.io_types import half_io
 from onnx_fp16.precision.widen import widen
+from onnx_fp16.report.data import Quantisation
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.custom_operators import declare_outputs
 from onnx_fp16.samples.given import SampleSource, named_paths, read_samples
@@ -32,6 +35,7 @@ from onnx_fp16.storage.reader import Loaded, load
 from onnx_fp16.targets.half import FLOAT16
 from onnx_fp16.verification.evidence import gather
 from onnx_fp16.verification.judge import Judge
+from onnx_fp16.verification.quantisation import with_cost
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Source:
     """The inputs and outputs that had the half type before the model was widened."""
     notes: tuple[str, ...] = ()
     is_widened: bool = False
+    unquantised: ModelProto | None = None
+    """What `canonical` was before its matrices were quantised."""
     unlisted: frozenset[str] = frozenset()
     """The weights that the file lists as inputs, and `canonical` does not."""
 
@@ -63,7 +69,30 @@ def export(workspace: Workspace, model: Any, samples: SampleSource | None) -> So
         source = prepared(workspace, replace(source, sample_files=named), samples if needs_samples else None)
     if cause := workspace.target.refusal(source.canonical.model):
         raise InputError(f"{workspace.target.label} cannot take {loaded.name}: {cause}.")
-    return source
+    return quantised(workspace, source)
+
+
+def quantised(workspace: Workspace, source: Source) -> Source:
+    """With 4-bit matrices, if the settings ask for them and it has none."""
+    canonical = source.canonical
+    if workspace.config.weights_precision != "int4" or count_matrices(canonical.model):
+        return source
+    with workspace.stage("quantise"):
+        model = with_four_bits(canonical.model, canonical.selection.blocked, workspace.scratch)
+    if model is None:
+        return replace(source, notes=(*source.notes, "Nothing was quantised: no layer has a matrix of its own."))
+    return replace(
+        source, canonical=replace(canonical, model=model, types=infer_types(model)), unquantised=canonical.model
+    )
+
+
+def quantisation_of(workspace: Workspace, source: Source, judge: Judge | None) -> Quantisation | None:
+    if not (matrices := count_matrices(source.canonical.model)):
+        return None
+    with workspace.stage("quantise"), suppress(RunError):
+        if judge and source.unquantised:
+            return with_cost(Quantisation(matrices), judge, source.unquantised)
+    return Quantisation(matrices)
 
 
 def as_it_is(loaded: Loaded, config: OptimizationConfig | None = None) -> Source:
@@ -144,4 +173,5 @@ def make_judge(workspace: Workspace, source: Source, backend: Backend, converted
             }
         half_inputs = in_half & reference.inputs
         evidence = gather(reference, source.samples, workspace.config, backend, converted is None, half_inputs)
-        return Judge(reference, evidence, workspace.config, backend, None if source.is_widened else source.loaded)
+        is_the_file = not (source.is_widened or source.unquantised)
+        return Judge(reference, evidence, workspace.config, backend, source.loaded if is_the_file else None)

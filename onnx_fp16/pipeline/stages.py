@@ -23,7 +23,7 @@ from onnx_fp16.pipeline.check import Verdict, check, check_again
 from onnx_fp16.pipeline.diagnosis import diagnose, diagnose_conversion
 from onnx_fp16.pipeline.replay import record, replay
 from onnx_fp16.pipeline.search import Search
-from onnx_fp16.pipeline.source import as_it_is, export, make_judge, prepared, widened
+from onnx_fp16.pipeline.source import as_it_is, export, make_judge, prepared, quantisation_of, quantised, widened
 from onnx_fp16.pipeline.torch_sources import as_onnx, is_torch_module
 from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.plans.file import GraphPlan
@@ -52,16 +52,23 @@ class Converted(NamedTuple):
 
 
 def convert_graph(
-    workspace: Workspace, model: Any, samples: SampleSource | None, path: Path, saved: GraphPlan | None = None
+    workspace: Workspace,
+    model: Any,
+    samples: SampleSource | None,
+    path: Path,
+    saved: GraphPlan | None = None,
+    unquantised: Path | None = None,
 ) -> Converted:
     """Write the best candidate to `path`, whatever its verdict. The caller decides whether to publish it.
 
-    With a `saved` plan, that is the only candidate.
+    With a `saved` plan, that is the only candidate. `unquantised` is the file that a 4-bit model was made from.
     """
     config = workspace.config
     if not is_text(str(path.resolve())):
         raise InputError("The output's path has bytes that are not UTF-8, so the file cannot be read back. Rename it.")
     source = export(workspace, model, samples)
+    if unquantised:
+        source = replace(source, unquantised=as_it_is(load(unquantised, workspace.scratch)).canonical.model)
     planned = replay(workspace, source, saved) if saved else None
 
     def convert(backend: Backend | None) -> Converted:
@@ -78,7 +85,8 @@ def convert_graph(
             report = reporting.of_conversion(workspace, source, candidate, verdict, diagnosis)
             for file in verdict.file.files:
                 file.replace(path.with_name(file.name))
-        report = replace(report, repair_runs=search.runs, notes=[*search.notes(candidate), *report.notes])
+        notes, four_bits = [*search.notes(candidate), *report.notes], quantisation_of(workspace, source, judge)
+        report = replace(report, repair_runs=search.runs, notes=notes, quantisation=four_bits)
         return Converted(report, record(source, candidate, config) if config.save_plan else None)
 
     with _unchanged(source.loaded):
@@ -193,7 +201,7 @@ def compare_graphs(
         if source is None:
             label = workspace.target.half.label
             raise InputError(f"{loaded.name} has no {label} values to judge. Name the {label} model after it.")
-        source = prepared(workspace, source, samples)
+        source = quantised(workspace, prepared(workspace, source, samples))
         if cause := workspace.target.refusal(converted.model):
             raise InputError(f"{workspace.target.label} cannot take {converted.name}: {cause}.")
         if converted.path is None:  # It must be seen to load from a file.
@@ -211,9 +219,9 @@ def compare_graphs(
         planner = None
         if workspace.config.trace:  # It knows which values are masks.
             planner = Planner(source.canonical.model, OptimizationConfig(), Selection(), workspace.target)
-        return reporting.of_comparison(
-            workspace, source, judge.reference, verdict, diagnose(workspace, judge, verdict, planner)
-        )
+        diagnosis = diagnose(workspace, judge, verdict, planner)
+        report = reporting.of_comparison(workspace, source, judge.reference, verdict, diagnosis)
+        return replace(report, quantisation=quantisation_of(workspace, source, judge))
 
     with _unchanged(loaded, converted):
         return on_best_backend(workspace.config, workspace.target, workspace.scratch, compare)

@@ -65,7 +65,9 @@ class Facts:
         """
         if self.target.half_sums is None:
             return {}
-        counted = self.target.half_sums.operators & (accumulation.PRODUCTS | accumulation.POOLS)
+        counted = self.target.half_sums.operators & (
+            accumulation.PRODUCTS | accumulation.POOLS | {"com.microsoft.MatMulNBits"}
+        )
         return {step: accumulation.terms(step.node, self.shapes) for step in self.flow.steps if step.op in counted}
 
     @cached_property

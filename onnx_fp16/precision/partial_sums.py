@@ -34,7 +34,12 @@ def possible_parts(facts: Facts, step: Step) -> list[int]:
     """The numbers of parts that the product can be added up in, from 1 upwards."""
     shape, node = facts.shapes.get(walk.input_at(step.node, 1), ()), step.node
     terms = facts.terms.get(step)
-    if not terms or not shape or not all(isinstance(size, int) and size for size in shape):
+    if (
+        step in facts.quantised.products
+        or not terms
+        or not shape
+        or not all(isinstance(size, int) and size for size in shape)
+    ):
         return [1]
     if step.op == "Conv" and walk.attribute(node, "group", 1) == 1:
         return list(range(1, min(int(shape[1] or 1), MOST_PARTS) + 1))

@@ -105,8 +105,7 @@ class Planner:
         if not (sums and sums.longest):
             return {}
         free = (step for step in self.facts.terms if step in self.facts.flexible and step.key not in self.allowed)
-        splittable = (step for step in free if step not in self.facts.quantised.products)
-        return {step.key: parts_for(self.facts, step, longest or sums.longest) for step in splittable}
+        return {step.key: parts_for(self.facts, step, longest or sums.longest) for step in free}
 
     def _with_whole_patterns(self, kept: dict[str, Keep]) -> dict[str, Keep]:
         """A Cast between a DequantizeLinear and its product would keep the runtime from fusing the two."""
@@ -150,7 +149,7 @@ class Planner:
         for step in self.steps:
             if step.key in kept and stored.get(self._table(step)) == 0:
                 del kept[step.key]
-        half_copies = self.config.weights_precision != "float32"
+        half_copies = self.config.float_weights != "float32"
         products = frozenset(key for key in self.splittable_products if key in kept and kept[key].all_digits)
         parts = {key: count for key, count in parts.items() if count > 1 and key not in kept}
         return Plan(kept, rescaled, stored, saturated, self.half_io, half_copies, split, products, parts)
@@ -165,7 +164,7 @@ class Planner:
 
     def _small_exact_tables(self, kept: Mapping[str, Keep]) -> set[str]:
         """In parts, such a table keeps its digits, costs nothing, and leaves no fp32 weight in the file."""
-        if not self.config.fp16 or self.config.weights_precision:
+        if not self.config.fp16 or self.config.float_weights:
             return set()
         exact = [step for step in self.steps if step.key in kept and kept[step.key].exact]
         chosen = (step for step in exact if kept[step.key].rule not in (BLOCKED, QUANTISATION))
@@ -200,7 +199,7 @@ class Planner:
         return kept
 
     def _lookups_in_fp32_tables(self) -> dict[str, Keep]:
-        if self.config.weights_precision != "float32":
+        if self.config.float_weights != "float32":
             return {}
         keep = Keep("fp32 table", "reads rows of a table that weights_precision keeps in fp32")
         return {step.key: keep for step in self.steps if self._table(step)}

@@ -18,7 +18,7 @@ _LARGEST_SPLIT_MATRIX = 2**16  # Elements.
 
 def is_strict(config: OptimizationConfig) -> bool:
     """Whether every weight must be stored in the half type."""
-    return config.weights_precision not in (None, "float32")
+    return config.float_weights not in (None, "float32")
 
 
 def half_tensors(
@@ -31,7 +31,7 @@ def half_tensors(
 ) -> dict[str, int]:
     """The tensors to store in the half type, each with its shift."""
     flow, strict = facts.flow, is_strict(config)
-    prefers_half = strict or (config.fp16 and config.weights_precision is None)
+    prefers_half = strict or (config.fp16 and config.float_weights is None)
 
     def shift_of(name: str) -> int | None:
         """None if the tensor stays in fp32."""

@@ -171,6 +171,17 @@ class Engine:
 
 
 @dataclass(frozen=True)
+class Quantisation:
+    """What the 4-bit weights themselves cost, in fp32. The verdict says nothing about that."""
+
+    matrices: int
+    error: float | None = None
+    """None if the model that they were made from could not be run."""
+    top1_agreement: float | None = None
+    kl_divergence: float | None = None
+
+
+@dataclass(frozen=True)
 class Serving:
     """What a server needs for the file."""
 
@@ -230,6 +241,7 @@ class Report(Json, Shown):
     partial_sums: dict[str, int] = field(default_factory=dict)
     engine: Engine | None = None
     serving: Serving | None = None
+    quantisation: Quantisation | None = None
     failures: list[str] = field(default_factory=list)
     first_bad_node: str | None = None
     fp16_weight_share: float
@@ -287,29 +299,61 @@ class Picture:
         return strict({name: value for name, value in asdict(self).items() if not name.endswith("_png")})
 
 
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """What a vision-language model said about a photograph, through all three of its graphs."""
+
+    prompt: str
+    text: str
+    """In fp32. The converted graphs were fed its tokens."""
+    tokens: int
+    top1_agreement: float
+    error: float
+    limit: float
+    passed: bool
+
+    @property
+    def finding(self) -> str:
+        advice = "" if self.passed else " A smaller --tolerance keeps more of each graph in fp32."
+        return (
+            f"Through all three graphs, {round(self.top1_agreement * self.tokens)} of the {self.tokens} tokens of an "
+            f"answer about a photograph are fp32's, with an error of {self.error:.1e}, "
+            f"and {self.limit:.1e} is allowed.{advice}"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return strict(asdict(self))
+
+
 @dataclass(frozen=True)
 class FolderReport(Json, Shown):
     """The result for a folder: one report for each graph, by its path in the folder."""
 
     graphs: dict[str, Report]
     picture: Picture | None = None
+    answer: Answer | None = None
+
+    @property
+    def together(self) -> Picture | Answer | None:
+        """The last check, which runs all the graphs as one model."""
+        return self.picture or self.answer
 
     @property
     def verdict(self) -> str:
         verdicts = {report.verdict for report in self.graphs.values()}
-        if "failed" in verdicts or (self.picture and not self.picture.passed):
+        if "failed" in verdicts or (self.together and not self.together.passed):
             return "failed"
         return "passed" if verdicts == {"passed"} else "unverified"
 
     @property
     def failures(self) -> list[str]:
         lines = [f"{name}: {line}" for name, report in self.graphs.items() for line in report.failures]
-        return [*lines, self.picture.finding] if self.picture and not self.picture.passed else lines
+        return [*lines, self.together.finding] if self.together and not self.together.passed else lines
 
     def to_dict(self) -> dict[str, Any]:
         graphs = {name: report.to_dict() for name, report in self.graphs.items()}
-        picture = {"picture": self.picture.to_dict()} if self.picture else {}
-        return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, "graphs": graphs, **picture}
+        together = {"picture" if self.picture else "answer": self.together.to_dict()} if self.together else {}
+        return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, "graphs": graphs, **together}
 
 
 def strict(data: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from onnx_fp16.report.data import FolderReport, Picture, Report, by_graph
+from onnx_fp16.report.data import Answer, FolderReport, Picture, Report, by_graph
 from onnx_fp16.report.text import figure_text, headline, printable
 
 _WHOLE_GRAPH = "(the graph)"
@@ -13,8 +13,8 @@ _WHOLE_GRAPH = "(the graph)"
 
 def render(report: Report | FolderReport) -> str:
     suites = [_suite(printable(name), each) for name, each in by_graph(report).items()]
-    if isinstance(report, FolderReport) and report.picture:
-        suites.append(_picture_suite(report.picture))
+    if isinstance(report, FolderReport) and report.together:
+        suites.append(_picture_suite(report.together))
     return document(suites)
 
 
@@ -47,9 +47,9 @@ def _suite(graph: str, report: Report) -> Element:
     return suite
 
 
-def _picture_suite(picture: Picture) -> Element:
+def _picture_suite(picture: Picture | Answer) -> Element:
     suite = Element("testsuite", name="pipeline")
-    case = SubElement(suite, "testcase", classname="pipeline", name="picture")
+    case = SubElement(suite, "testcase", classname="pipeline", name=type(picture).__name__.lower())
     if not picture.passed:
         SubElement(case, "failure", message=picture.finding)
     SubElement(case, "system-out").text = picture.finding

@@ -21,10 +21,12 @@ def render(report: Report | FolderReport) -> str:
         f"## {half} conversion: {report.verdict}",
         table(["Graph", "Verdict", "Worst error", f"Weights in {half}", f"Matrix work in {half}", "Size"], overview),
     ]
-    if isinstance(report, FolderReport) and report.picture:
-        blocks.append(report.picture.finding)
+    if isinstance(report, FolderReport) and report.together:
+        blocks.append(report.together.finding)
     for name, each in graphs.items():
         blocks += [f"### {escaped(name)}", f"{escaped(text.headline(each))}."]
+        if each.quantisation:
+            blocks.append(escaped(text.quantisation_text(each.quantisation)))
         if each.outputs:
             blocks.append(f"{escaped(text.later_traffic(each))}.")
             blocks.append(table(["Output", "Relative error", "Tolerance", "Result"], _outputs(each)))

@@ -13,7 +13,7 @@ from pathlib import PurePath
 
 from rich.filesize import decimal as size_text
 
-from onnx_fp16.report.data import AIM, Engine, Excuse, FolderReport, KeptNode, Report, Stepwise, Unseen
+from onnx_fp16.report.data import AIM, Engine, Excuse, FolderReport, KeptNode, Quantisation, Report, Stepwise, Unseen
 from onnx_fp16.report.tables import labelled, printable
 
 _OUTPUTS, _GROUPS = 4, 6
@@ -55,6 +55,16 @@ def headline(report: Report) -> str:
     return f"{report.verdict.upper()} {method}, on {samples}, for the target {report.target}{tf32}"
 
 
+def quantisation_text(found: Quantisation) -> str:
+    cost = "Their own cost was not measured"
+    if found.top1_agreement is not None:
+        agreement, divergence = share_text(found.top1_agreement), figure_text(found.kl_divergence)
+        cost = f"They alone leave a top-1 agreement of {agreement}, and a KL divergence of {divergence} nats"
+    elif found.error is not None:
+        cost = f"They alone give an error of {figure_text(found.error)}"
+    return f"4-BIT WEIGHTS: the verdict is against the 4-bit model in fp32, and does not cover them. {cost}."
+
+
 def unseen_text(unseen: Unseen) -> str:
     return (
         f"{unseen.misses:,} of {unseen.rows:,} unseen rows miss, "
@@ -77,6 +87,8 @@ def next_step(report: Report) -> str:
         return "Check it with `onnx-fp16 verify` before you ship it."
     if report.samples == "synthetic":
         return "Run again with --samples, for a verdict on real inputs."
+    if report.quantisation:
+        return "Decide whether your task bears the 4-bit weights. `onnx-fp16 evaluate` scores that."
     if report.warnings:
         return "Read the warnings below before you ship it."
     used = max((each.relative_l2 / each.tolerance for each in report.outputs.values() if each.tolerance), default=0.0)
@@ -117,9 +129,10 @@ def stepwise_text(run: Stepwise) -> str:
 
 def summary(report: Report | FolderReport) -> str:
     if isinstance(report, FolderReport):
-        picture = [f"{report.verdict.upper()} as a pipeline. {report.picture.finding}"] if report.picture else []
+        picture = [f"{report.verdict.upper()} as a pipeline. {report.together.finding}"] if report.together else []
         return "\n\n".join([*picture, *(f"{printable(name)}\n{summary(each)}" for name, each in report.graphs.items())])
-    lines = [headline(report), *report.failures, f"Next: {next_step(report)}", ""]
+    four_bits = [quantisation_text(report.quantisation)] if report.quantisation else []
+    lines = [headline(report), *four_bits, *report.failures, f"Next: {next_step(report)}", ""]
     return "\n".join([*map(printable, lines), labelled(_rows(report))])
 
 

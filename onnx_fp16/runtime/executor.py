@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from onnx_fp16.errors import RunError
 from onnx_fp16.runtime.feeds import Feed, Outputs
 from onnx_fp16.runtime.portable import Portable
@@ -155,6 +157,10 @@ class Installation(NamedTuple):
 
 def installation() -> Installation:
     return Installation(**worker().call("about"))
+
+
+def quantise(matrix: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray]:
+    return worker().call("quantise", matrix, block)
 
 
 def release_worker() -> None:

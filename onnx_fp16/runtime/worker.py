@@ -102,7 +102,8 @@ class Worker:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             # Nodes then run in the graph's order, and weights stay mapped from their files.
             options.execution_order = self.ort.ExecutionOrder.PRIORITY_BASED
-            options.add_session_config_entry("session.disable_prepacking", "1")
+            is_quantised = isinstance(model, bytes) and b"MatMulNBits" in model  # Unpacked, that is many times slower.
+            options.add_session_config_entry("session.disable_prepacking", "0" if is_quantised else "1")
         if shares_memory:
             _register_shared_arena()
             options.add_session_config_entry("session.use_env_allocators", "1")
@@ -130,6 +131,22 @@ class Worker:
     def widen(self, number: int, weights: list[tuple[str, str, int, list[int], bool]]) -> None:
         with ThreadPoolExecutor(2) as pool:
             self.weights[number] = dict(pool.map(lambda each: (each[0], _read_widened(*each[1:])), weights))
+
+    def quantise(self, matrix: Any, block: int) -> tuple[Any, Any]:
+        """The 4-bit blocks and the scales that onnxruntime's MatMulNBitsQuantizer gives, without zero points."""
+        import numpy
+        from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+
+        rows, columns = matrix.shape
+        blocks = -(-rows // block)
+        packed = numpy.zeros((columns, blocks, block // 2), numpy.uint8)
+        scales, zeros = (
+            numpy.zeros((columns, blocks), numpy.float32),
+            numpy.zeros((columns, -(-blocks // 2)), numpy.uint8),
+        )
+        padded = numpy.ascontiguousarray(numpy.pad(matrix, ((0, -rows % block), (0, 0))))
+        quantize_matmul_4bits(packed, padded, scales, zeros, block, columns, rows, True)
+        return packed, scales
 
     def output_types(self, number: int) -> dict[str, str]:
         return {output.name: output.type for output in self.sessions[number].get_outputs()}

@@ -18,6 +18,7 @@ from onnx_fp16.interface.decoding import decode, first_feed, next_feed
 from onnx_fp16.progress import advance
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.builtin import MAIN_INPUTS
+from onnx_fp16.samples.conversations import EMBEDDINGS, FEATURES, embedded, image_token
 from onnx_fp16.samples.graph_file import GraphFile, describe
 from onnx_fp16.samples.lazy_feeds import Feeds, LazyFeeds, Origin, TracedFeed
 from onnx_fp16.storage.folder import ModelFolder
@@ -38,6 +39,10 @@ def main_inputs(graphs: Sequence[GraphFile]) -> list[str]:
 
 def has_encoder_and_decoder(graphs: Sequence[GraphFile]) -> bool:
     return any(graph.interface.reads_encoder for graph in graphs)
+
+
+def takes_conversations(graphs: Sequence[GraphFile]) -> bool:
+    return {FEATURES, EMBEDDINGS} <= {name for graph in graphs for name in graph.outputs}
 
 
 def continues_text(graphs: Sequence[GraphFile]) -> bool:
@@ -86,6 +91,9 @@ def _prompts(
     batch: Feed, decoder: GraphFile, encoders: list[tuple[GraphFile, Feed]], folder: ModelFolder
 ) -> list[Feed]:
     """What the decoder reads on an empty cache: the batch itself, or the start of its own answer to that."""
+    parts = {name: graph.run for graph, values in encoders if graph.takes(values) for name in graph.outputs}
+    if EMBEDDINGS in decoder.inputs and parts.keys() >= {FEATURES, EMBEDDINGS}:
+        return [batch | {EMBEDDINGS: embedded(batch, image_token(folder), parts[FEATURES], parts[EMBEDDINGS])}]
     if "input_ids" not in decoder.inputs:
         return []
     if not decoder.interface.reads_encoder:
@@ -113,13 +121,15 @@ def _last_steps(prompt: Feed, starter: GraphFile, steppers: list[GraphFile]) -> 
         return []
     along_tokens = prompt.keys() & {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
     shorter = prompt | {name: prompt[name][..., :-1] for name in along_tokens}
+    last = {EMBEDDINGS: prompt[EMBEDDINGS][:, -1:]} if EMBEDDINGS in prompt else {}
+    shorter |= {name: prompt[name][:, :-1] for name in last}
     outputs = starter.run(first_feed(starter.interface, shorter))
     steps = []
     for graph in steppers:
         cache = graph.interface.cache | cache_pairs_by_name(graph.inputs, outputs)
         if set(cache.values()) <= outputs.keys():
             feed = first_feed(graph.interface, shorter)
-            steps.append((graph, next_feed(graph.interface, cache, feed, outputs, ids[:, -1:])))
+            steps.append((graph, next_feed(graph.interface, cache, feed, outputs, ids[:, -1:]) | last))
     return steps
 
 

@@ -10,6 +10,7 @@ from onnx_fp16.errors import InputError, warn
 from onnx_fp16.libraries import INSTALL, is_installed
 from onnx_fp16.samples import by_graph
 from onnx_fp16.samples.builtin import MAIN_INPUTS, builtin_batches, joined
+from onnx_fp16.samples.conversations import conversations
 from onnx_fp16.samples.file_batches import SUFFIXES, file_batches
 from onnx_fp16.samples.given import GivenForFolder
 from onnx_fp16.samples.graph_file import GraphFile
@@ -43,6 +44,8 @@ def given_samples(
 
 def _from_files(paths: Sequence[Path], graphs: Sequence[GraphFile], preprocessor: Preprocessor) -> LazyFeeds:
     """A model that takes two kinds of input gets built-in samples for a kind that no file is of."""
+    if by_graph.takes_conversations(graphs):
+        return conversations(preprocessor, paths)
     mains, generates = by_graph.main_inputs(graphs), by_graph.continues_text(graphs)
     files: dict[str, list[Path]] = {main: [] for main in mains}
     for path in paths:
@@ -74,7 +77,11 @@ def default_samples(graphs: Sequence[GraphFile], preprocessor: Preprocessor, scr
         return FolderSamples()
     try:
         generates, reads_text = by_graph.continues_text(graphs), by_graph.has_encoder_and_decoder(graphs)
-        batches = builtin_batches(preprocessor, mains, generates=generates, reads_text=reads_text)
+        batches: Feeds = (
+            conversations(preprocessor)
+            if by_graph.takes_conversations(graphs)
+            else builtin_batches(preprocessor, mains, generates=generates, reads_text=reads_text)
+        )
         feeds = by_graph.feeds_by_graph(batches, graphs, folder, scratch)
     except InputError as error:
         if folder.has_checkpoint:

@@ -73,6 +73,20 @@ class Preprocessor:
         with explained(f"The image processor of {self.folder.name} failed"), quietly():
             return _as_feed(processor(opened))
 
+    def conversation(self, image: Path | Image, prompt: str) -> Feed:
+        """Tokens and pixels. A picture is not cut into tiles, since a vision encoder treats every tile alike."""
+        processor, opened = self._processor, read_image(image) if isinstance(image, Path) else image
+        with explained(f"The processor of {self.folder.name} failed"), quietly():
+            text = f"{processor.image_token}\n{prompt}"
+            if processor.chat_template:
+                content = [{"type": "image"}, {"type": "text", "text": prompt}]
+                text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+            options = {"do_image_splitting": False} if hasattr(processor.image_processor, "do_image_splitting") else {}
+            feed = _as_feed(processor(text=[text], images=[[opened]], **options))
+        return {
+            name: values.astype(bool) if name == "pixel_attention_mask" else values for name, values in feed.items()
+        }
+
     def audio(self, clips: Sequence[Path | np.ndarray]) -> Feed:
         """Features of sound files, or of mono waveforms at `sampling_rate`, padded to one length."""
         extractor, rate = self._feature_extractor, self.sampling_rate
@@ -132,6 +146,10 @@ class Preprocessor:
     @cached_property
     def _feature_extractor(self) -> Any:
         return self._load("AutoFeatureExtractor", "audio feature extractor")
+
+    @cached_property
+    def _processor(self) -> Any:
+        return self._load("AutoProcessor", "processor")
 
     def _load(self, auto_class: str, what: str) -> Any:
         require(f"Using a model's {what}", "transformers")

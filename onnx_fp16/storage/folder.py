@@ -23,7 +23,7 @@ _READ_BY_LIBRARIES = (
 _CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json")
 _SAFETY_CHECKER = "safety_checker"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_ALREADY_REDUCED = re.compile(r"_(fp16|bf16|quantized|q?u?int8\w*|q\d(f16)?|bnb4|O4)$")
+_ALREADY_REDUCED = re.compile(r"_(fp16|bf16|quantized|q?u?int8\w*|q[0-35-9]|q\df16|bnb4|O4)$")
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,9 @@ class ModelFolder:
         return [file for name, stem in stems.items() for file in self._shards(self.path / name, f"{stem}.safetensors")]
 
     def _shards(self, home: Path, whole: str) -> list[Path]:
-        """The files that the index in `home` names, or the file `whole` if there is no index."""
+        """The files that the index in `home` names, or the file `whole`, which transformers prefers."""
+        if (home / whole).is_file():
+            return [home / whole]
         index = self.read_json(str(home.relative_to(self.path) / f"{whole}.index.json"))
         names = set(map(str, dict(index.get("weight_map") or {}).values())) or {whole}
         if outside := [name for name in names if Path(name).anchor or ".." in Path(name).parts]:
@@ -134,7 +136,7 @@ class ModelFolder:
         return [home / name for name in sorted(names)]
 
     def graphs(self) -> list[Path]:
-        """Its fp32 ONNX files."""
+        """Its ONNX files that compute in fp32, with those that have 4-bit weights."""
         found = self.all_graphs()
         if reduced := [path.name for path in found if not is_fp32_graph(path.name)]:
             warn(f"Left out, since their names say that they are not fp32: {', '.join(reduced)}.")
@@ -164,7 +166,7 @@ class ModelFolder:
 
 
 def is_fp32_graph(name: str) -> bool:
-    """As far as the name of a file tells."""
+    """As far as the name of a file tells. A `_q4` file computes in fp32 too."""
     return name.lower().endswith(".onnx") and not _ALREADY_REDUCED.search(Path(name).stem)
 
 

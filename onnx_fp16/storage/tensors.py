@@ -121,6 +121,12 @@ def to_array(tensor: TensorProto) -> np.ndarray:
     """All of the tensor's values. Callers bound its size."""
     if not is_reference(tensor):
         return numpy_helper.to_array(tensor)
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if _bits(dtype) == 8 * dtype.itemsize:
+        data = bytearray()
+        for chunk in chunks(tensor):
+            data += chunk
+        return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
     loaded = TensorProto()
     loaded.CopyFrom(tensor)
     inline(loaded)

@@ -127,7 +127,7 @@ class Trials:
     def floor(self, findings: Findings) -> float:
         """The score of a plan with all that can be in fp32. If that is all of the model, any sample shows it."""
         config = self.planner.config
-        if self.planner.allowed or self.planner.half_io or config.weights_precision or config.optimization_level > 1:
+        if self.planner.allowed or self.planner.half_io or config.float_weights or config.optimization_level > 1:
             return self.score(findings)
         return self._run(self.planner.plan(findings), self._measured_on).score
 

@@ -42,7 +42,7 @@ class Judge:
         backend: Backend,
         source_file: Loaded | None,
     ) -> None:
-        """`source_file` is None if the reference was made by widening that file."""
+        """`source_file` is None if the reference was made from that file by widening or quantising it."""
         self.source_file = source_file
         self.reference, self.evidence, self.config, self.target = reference, evidence, config, backend.target
         self.backend = replace(backend, slowest_reference=evidence.slowest)

@@ -10,8 +10,8 @@ from tests.graph.fusion.decoder import decoder, decoder_feed
 from tests.graph.fusion.graphs import ATTENTION, MASKED, block, graph, padded_feed
 from tests.graph.fusion.test_decoder import embeddings
 from tests.graph.fusion.test_gelu import gated
-from tests.kit import nodes, normal
-from tests.stand_ins.placement import calls_of_one_run, refused_feeds
+from tests.kit import OLD_RUNTIME, nodes, normal, parse, run
+from tests.stand_ins.placement import calls_of_one_run, cost_of_new_lengths, refused_feeds
 
 LENGTHS = (1, 5, 8, 12, 13, 14, 16, 21, 64, 301)
 PAIRS = list(itertools.product(LENGTHS, repeat=2))
@@ -73,3 +73,53 @@ def test_level_2_saves_an_encoder_a_quarter_of_its_calls(over_stand_ins, convert
     models = (convert(block(), [feed], optimization_level=level)[0] for level in (1, 2))
     plain, fused = (over_stand_ins(calls_of_one_run, model.SerializeToString(), feed) for model in models)
     assert fused <= 0.75 * plain
+
+
+def test_with_the_options_that_the_report_names_no_token_builds_a_cudnn_plan(over_stand_ins, convert):
+    model, report = convert(decoder(), verify=False, optimization_level=2)
+    steps = [decoder_feed(1, past) for past in range(8, 12)]
+    (_, by_default), (_, as_advised) = (
+        over_stand_ins(cost_of_new_lengths, model.SerializeToString(), steps, 90, options)
+        for options in ({}, report.serving.provider_options)
+    )
+    assert as_advised == 0 and (by_default > 0 or OLD_RUNTIME) and "sdpa_kernel" in str(report)
+
+
+def test_a_decoder_whose_cache_old_releases_would_corrupt_has_a_node_that_they_refuse(convert):
+    model, report = convert(decoder(), verify=False, optimization_level=2)
+    assert (len(nodes(model, "CausalConvWithState")), report.serving.oldest_onnxruntime) == (1, "1.25")
+    plain, report = convert(decoder(), verify=False)
+    assert not nodes(plain, "CausalConvWithState") and report.serving.provider_options == {}
+
+
+def test_attention_without_a_mask_gets_a_bias_so_that_no_kernel_adds_up_in_fp16(convert):
+    text = """(float[B,S,48] x) => (float[B,3,S,16] y) {
+        r = Reshape(x, heads) q = Transpose<perm=[0,2,1,3]>(r) k = Transpose<perm=[0,2,3,1]>(r)
+        s = MatMul(q, k) p = Softmax<axis=3>(s) y = MatMul(p, q) }"""
+    model, _ = convert(parse(text, heads=[0, 0, 3, 16]), {"x": normal(2, 5, 48, scale=0.3)}, optimization_level=2)
+    (fused,) = nodes(model, "MultiHeadAttention")
+    assert fused.input[5]
+
+
+def test_wide_attention_whose_values_have_another_size_runs(over_stand_ins, convert):
+    def heads(name, order):
+        return (
+            f"{name}1 = MatMul(x, w{name}) {name}2 = Reshape({name}1, heads) {name} = Transpose<perm={order}>({name}2)"
+        )
+
+    text = f"""(float[B,S,16] x) => (float[B,32,S,128] y) {{
+        {heads("q", [0, 2, 1, 3])} {heads("k", [0, 2, 3, 1])} {heads("v", [0, 2, 1, 3])}
+        s = MatMul(q, k) p = Softmax<axis=3>(s) y = MatMul(p, v) }}"""
+    weights = {"wq": normal(16, 32 * 192), "wk": normal(16, 32 * 192, seed=1), "wv": normal(16, 32 * 128)}
+    model, report = convert(parse(text, heads=[0, 0, 32, -1], **weights), verify=False, optimization_level=2)
+    assert report.fusions["MultiHeadAttention"] == 1
+    assert over_stand_ins(refused_feeds, model.SerializeToString(), {5: {"x": normal(1, 5, 16)}}, 90) == {}
+
+
+def test_every_id_is_looked_up_before_the_fused_kernel_sees_it(convert):
+    source = embeddings()
+    model, _ = convert(source, verify=False, fp16=False, optimization_level=2)
+    (fused,), lookups = nodes(model, "EmbedLayerNormalization"), {node.output[0] for node in nodes(model, "Gather")}
+    assert {fused.input[0], fused.input[8]} <= lookups
+    feed = ids(5) | {"ids": np.full((2, 5), -1)}
+    np.testing.assert_allclose(run(model, feed)[0], run(source, feed)[0], atol=1e-5)

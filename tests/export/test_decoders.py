@@ -1,5 +1,7 @@
 """Decoders and encoder-decoders, with their caches."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -13,11 +15,13 @@ from tests.export.tiny_models import torch, transformers
 
 PROMPTS = np.random.default_rng(0).integers(4, 80, (5, 7))
 MERGED = "onnx/decoder_model_merged_fp16.onnx"
+REPORTS = {}
 
 
 def converted(make, folders):
     source, out = make(folders.mktemp("source")), folders.mktemp("out")
-    assert optimize(source, out).verdict == "passed"
+    REPORTS[out] = optimize(source, out)
+    assert REPORTS[out].verdict == "passed"
     return source, out
 
 
@@ -124,3 +128,34 @@ def test_a_model_with_recurrent_state_is_refused(tmp_path):
 
     with pytest.raises(InputError, match="state that a key-value cache does not hold"):
         optimize(source, tmp_path / "out")
+
+
+def test_a_decoder_has_a_genai_config_and_an_encoder_decoder_has_none(llama, t5):
+    model = json.loads((llama[1] / "genai_config.json").read_text())["model"]
+    decoder = model["decoder"]
+    assert (decoder["filename"], decoder["num_hidden_layers"], decoder["num_key_value_heads"]) == (
+        "onnx/model_fp16.onnx",
+        2,
+        1,
+    )
+    assert (decoder["head_size"], model["eos_token_id"], decoder["session_options"]) == (
+        16,
+        1,
+        {"provider_options": []},
+    )
+    assert not (t5[1] / "genai_config.json").exists()
+
+
+def test_benchmark_times_a_decoder_as_its_cache_grows(llama, cli, monkeypatch):
+    from onnx_fp16.runtime.executor import Session
+
+    lengths, own = [], Session.time_once
+    monkeypatch.setattr(
+        Session, "time_once", lambda *given: lengths.append(given[1]["attention_mask"].shape[1]) or own(*given)
+    )
+    status, out, _ = cli("benchmark", llama[1] / "onnx/model_fp16.onnx", "--provider", "cpu")
+    assert (status, set(np.diff(lengths)), len(lengths)) == (0, {1}, 32) and "for a new token" in out
+
+
+def test_heads_that_optimum_cannot_bind_are_named(t5):
+    assert "use_io_binding=False" in " ".join(REPORTS[t5[1]].graphs[MERGED].notes)

@@ -99,3 +99,17 @@ def wav2vec2(folder):
     positions = {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
     extractor = transformers.Wav2Vec2FeatureExtractor
     return save(folder, "Wav2Vec2ForCTC", extractor, **TOKENS, **WIDTHS, **convolutions, **positions)
+
+
+def llava(folder, architecture="LlavaForConditionalGeneration", **settings):
+    def processor():
+        pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+        words = tokenizer()
+        words.add_special_tokens({"additional_special_tokens": ["<image>"]})
+        words.model_input_names = ["input_ids", "attention_mask"]
+        return transformers.LlavaProcessor(pictures, words, 8, "default", num_additional_image_tokens=1)
+
+    text = {"model_type": "llama", **TOKENS, **WIDTHS, "vocab_size": len(VOCABULARY) + 1, "initializer_range": 0.1}
+    vision = {"model_type": "clip_vision_model", **WIDTHS, "num_hidden_layers": 2, "image_size": 32, "patch_size": 8}
+    parts = {"text_config": text, "vision_config": vision, "image_token_index": len(VOCABULARY)}
+    return save(folder, architecture, processor, **parts, **settings)

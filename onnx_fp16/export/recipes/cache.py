@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import partial
-from itertools import islice
 from typing import Any
 
 from transformers import DynamicCache
@@ -16,8 +14,9 @@ from onnx_fp16.export.checkpoint import Checkpoint, takes
 from onnx_fp16.export.tracing import Computation, Tensors
 from onnx_fp16.graph.io import PAST, PRESENT
 from onnx_fp16.interface import Interface
-from onnx_fp16.interface.decoding import decode
+from onnx_fp16.interface.decoding import next_feed
 from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.samples.conversations import EMBEDDINGS
 
 _NEW_TOKENS = 3
 _KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -61,8 +60,10 @@ def later_step(checkpoint: Checkpoint, computation: Computation, whole: Feed) ->
     past = {PAST + name.removeprefix(PRESENT): value for name, value in at_once.items() if name.startswith(PRESENT)}
     interface = Interface.of_arrays(whole | past, at_once)
     prompt = {name: v if name.startswith("encoder_") else v[:, :-_NEW_TOKENS] for name, v in whole.items()}
-    run, rest = partial(checkpoint.try_out, computation), whole["input_ids"][:, -_NEW_TOKENS:]
-    _, (feed, outputs) = islice(decode(interface, interface.cache, run, prompt, lambda _: rest), 2)
+    rest = {name: whole[name][:, -_NEW_TOKENS:] for name in ("input_ids", EMBEDDINGS) if name in whole}
+    tokens = next(iter(rest.values()))
+    feed = next_feed(interface, interface.cache, prompt, checkpoint.try_out(computation, prompt), tokens) | rest
+    outputs = checkpoint.try_out(computation, feed)
     if not export_error(outputs["logits"], at_once["logits"][:, -_NEW_TOKENS:]) <= TOLERANCE:
         raise other_state(checkpoint.folder.name)
     return feed, outputs

@@ -52,6 +52,8 @@ def _environment() -> Environment:
         figure=text.figure_text,
         headline=text.headline,
         later_traffic=text.later_traffic,
+        next_step=text.next_step,
+        quantisation_text=text.quantisation_text,
         stepwise=text.stepwise_text,
         grouped="{:,}".format,
         tally=lambda items: Counter(items).most_common(),

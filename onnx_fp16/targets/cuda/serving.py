@@ -38,7 +38,7 @@ def refuse_old_releases(model: ModelProto) -> None:
     """Up to 1.24, MultiHeadAttention appends as many keys to its cache as it has queries, and raises nothing.
 
     Where the queries were rearranged, those numbers differ. So the file gets a node that such a release does not know.
-    Its inputs are constants and nothing reads it, so a later release removes it as it loads.
+    It computes one number, which nothing reads.
     """
     nodes = list(walk.nodes(model.graph))
     makers = {name: node for node in nodes for name in node.output}
