@@ -1,4 +1,4 @@
-"""Measure onnx-fp16 on a huge tensor, on many large ones and on long graphs, and write the result into the docs."""
+"""Measure onnx-fp16 on a huge tensor, on many large ones, on checkpoints and on long graphs, for the docs."""
 
 from __future__ import annotations
 
@@ -11,16 +11,14 @@ from pathlib import Path
 
 from benchmarks import page
 from benchmarks.measure import ONNX_FP16, Command, Cost, measure
-from benchmarks.page import memory_text, met_text, quoted, seconds_text
+from benchmarks.page import memory_text, quoted, seconds_text
 
 MODES = {
     "level0": ("--no-verify", "--level", "0"),
     "level1": ("--no-verify",),
     "verified": (),
 }
-_TABLE_AIMS = {"level0": 300e6, "verified": 1500e6}
-_LONGER, _CHAIN_AIM = 10, 12
-_DENSE_AIM = 1200e6
+_LONGER = 10
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,7 +31,8 @@ def parse_arguments() -> argparse.Namespace:
         "--chain-modes", nargs="+", choices=MODES, default=["level0", "level1"], help="default: unverified"
     )
     parser.add_argument("--verified-nodes", type=int, default=1000, help="as --nodes, for the verified conversion")
-    page.add_options(parser, limit=300)
+    parser.add_argument("--llamas", nargs="+", choices=("0.5B", "1.1B", "7B"), default=["0.5B", "1.1B"])
+    page.add_options(parser, limit=3600)
     return parser.parse_args()
 
 
@@ -52,14 +51,10 @@ def convert(kind: str, amount: int, modes: list[str], options: argparse.Namespac
 
 
 def table_section(options: argparse.Namespace) -> Iterator[str]:
-    costs = convert("table", int(options.table_gb * 1e9), list(_TABLE_AIMS), options)
-    rows = []
-    for mode, cost in costs.items():
-        aim = _TABLE_AIMS[mode]
-        met = met_text(not cost.problem and cost.peak_bytes < aim)
-        rows.append((_command(mode), _time(cost), memory_text(cost.peak_bytes), f"under {memory_text(aim)}", met))
+    costs = convert("table", int(options.table_gb * 1e9), ["level0", "verified"], options)
+    rows = [(_command(mode), _time(cost), memory_text(cost.peak_bytes)) for mode, cost in costs.items()]
     yield f"A table of {options.table_gb:g} GB, measured on {page.machine()}."
-    yield page.table(("command", "time", "peak memory", "aim", "met"), rows)
+    yield page.table(("command", "time", "peak memory"), rows)
 
 
 def chain_section(options: argparse.Namespace) -> Iterator[str]:
@@ -68,21 +63,18 @@ def chain_section(options: argparse.Namespace) -> Iterator[str]:
     rows = []
     for mode in options.chain_modes:
         ratio = None if short[mode].problem or long[mode].problem else long[mode].seconds / short[mode].seconds
-        verdict = (f"{ratio:.1f}×" if ratio else "", f"at most {_CHAIN_AIM}×", met_text(0 < (ratio or 0) <= _CHAIN_AIM))
-        rows.append((_command(mode), _time(short[mode]), _time(long[mode]), *verdict))
+        rows.append((_command(mode), _time(short[mode]), _time(long[mode]), f"{ratio:.1f}×" if ratio else ""))
     yield f"Measured on {page.machine()}."
-    yield page.table(("command", *(f"{size:,} nodes" for size in sizes), "ratio", "aim", "met"), rows)
+    yield page.table(("command", *(f"{size:,} nodes" for size in sizes), "ratio"), rows)
 
 
 def dense_section(options: argparse.Namespace) -> Iterator[str]:
     rows = []
     for matrices in (options.matrices // 2, options.matrices):
         cost = convert("dense", matrices, ["verified"], options)["verified"]
-        met = met_text(not cost.problem and cost.largest_process < _DENSE_AIM)
-        figures = (_time(cost), memory_text(cost.largest_process), f"under {memory_text(_DENSE_AIM)}", met)
-        rows.append((f"{matrices}, or {matrices / 64:g} GiB", *figures))
+        rows.append((f"{matrices}, or {matrices / 64:g} GiB", _time(cost), memory_text(cost.largest_process)))
     yield f"Measured on {page.machine()}."
-    yield page.table(("matrices", "time", "largest process", "aim", "met"), rows)
+    yield page.table(("matrices", "time", "largest process"), rows)
 
 
 def verified_chain_section(options: argparse.Namespace) -> Iterator[str]:
@@ -97,7 +89,21 @@ def verified_chain_section(options: argparse.Namespace) -> Iterator[str]:
     ratio = own[1] / own[0]
     yield f"Measured on {page.machine()}."
     yield page.table(("nodes", "whole conversion", "onnxruntime loading models", "all the rest"), rows)
-    yield f"The rest grows {ratio:.1f}×. The aim of at most {_CHAIN_AIM}× is met: {met_text(ratio <= _CHAIN_AIM)}."
+    yield f"The rest grows {ratio:.1f}×."
+
+
+def checkpoint_section(options: argparse.Namespace) -> Iterator[str]:
+    rows = []
+    for size in options.llamas:
+        with tempfile.TemporaryDirectory(dir=options.work) as folder:
+            source, out = (Path(folder, name).absolute() for name in ("source", "out"))
+            subprocess.run([sys.executable, "-m", "benchmarks.llama", size, source], cwd=page.ROOT, check=True)
+            command: Command = [*ONNX_FP16, "optimize", source, "-o", out, "--provider", "simulated"]
+            cost = measure(command, options.work / f"llama.{size}.log", options.time_limit)
+        rows.append((size, _time(cost), memory_text(cost.largest_process)))
+        print(*rows[-1], sep=" | ", flush=True)
+    yield f"Measured on {page.machine()}."
+    yield page.table(("parameters", "time", "largest process"), rows)
 
 
 def _built(kind: str, amount: int, folder: str) -> Path:
@@ -119,6 +125,7 @@ def _time(cost: Cost) -> str:
 SECTIONS = {
     "table": table_section,
     "dense": dense_section,
+    "checkpoint": checkpoint_section,
     "chain": chain_section,
     "verified-chain": verified_chain_section,
 }

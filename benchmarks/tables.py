@@ -1,11 +1,11 @@
-"""A comparison as Markdown: every row, the ratios that the project aims for, and where it loses."""
+"""A comparison as Markdown: every row, and where onnx-fp16 loses."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
 from benchmarks.measure import Cost
-from benchmarks.page import memory_text, met_text, quoted, seconds_text, table
+from benchmarks.page import memory_text, quoted, seconds_text, table
 from benchmarks.results import Quality, Results, Row
 from benchmarks.tools import TOOLS
 from onnx_fp16.report.text import figure_text, share_text
@@ -31,10 +31,7 @@ def paragraphs(results: Results, plot: str) -> Iterator[str]:
         yield f"### {model}"
         yield table(_HEADER, map(cells, rows))
         yield "\n".join(f"- {TOOLS[row.tool].label}: {quoted(row.cause)}" for row in rows if row.cause)
-    if ratios := table(("model", "measure", "measured", "aim", "met"), _ratios(results)):
-        yield "### Ratios"
-        yield "The aims are set for `bert_base`, and those against AutoCast for `flan_t5_small_encoder` too."
-        yield ratios
+
     yield "### Where onnx-fp16 loses"
     yield "Each measure on which another tool, with a model that passes, beats the default `optimize`."
     yield table(("model", "measure", "onnx-fp16", "best other", "by"), _losses(results)) or "None in this run."
@@ -44,22 +41,6 @@ def cells(row: Row) -> list[str]:
     quality = [show(read(row.cost, row.quality)) for _, read, show in _MEASURES[:4]] if row.cost and row.quality else []
     cost = [seconds_text(row.cost.seconds), memory_text(row.cost.peak_bytes)] if row.cost else []
     return [TOOLS[row.tool].label, row.outcome, *(quality or [""] * 4), *(cost or [""] * 2)]
-
-
-def _ratios(results: Results) -> Iterator[tuple[str, ...]]:
-    for model in results.models:
-        costs = {row.tool: row.cost for row in results.rows if row.model == model and row.cost and not row.cost.problem}
-        if quick := costs.get("unverified"):
-            if other := costs.get("onnxruntime"):
-                speed = other.seconds / quick.seconds
-                what = "unverified: speed against onnxruntime.transformers"
-                yield model, what, f"{speed:.1f}×", "at least 5×", met_text(speed >= 5)
-            peak = quick.peak_bytes
-            yield model, "unverified: peak memory", memory_text(peak), "under 300 MB", met_text(peak < 300e6)
-        if (ours := costs.get("verified")) and (other := costs.get("autocast")):
-            speed, memory = other.seconds / ours.seconds, ours.peak_bytes / other.peak_bytes
-            yield model, "verified: speed against AutoCast", f"{speed:.1f}×", "at least 3×", met_text(speed >= 3)
-            yield model, "verified: memory against AutoCast", f"{memory:.2f}×", "at most 0.5×", met_text(memory <= 0.5)
 
 
 def _losses(results: Results) -> Iterator[tuple[str, ...]]:

@@ -55,6 +55,7 @@ class Contents:
     loaded_bytes: int = 0
     """What the weights take once a runtime has widened those that fp32 nodes read."""
     quantised_work_share: float = 0.0
+    is_work_estimated: bool = False
 
     @property
     def fp32_weights(self) -> list[str]:
@@ -215,6 +216,7 @@ def _contents(flow: Flow, half: HalfType, judge: Judge | None) -> Contents:
         added,
         census.loaded_bytes(flow, half),
         work.quantised_share(flow, by_step, half),
+        bool(by_step) and measured is None,
     )
 
 

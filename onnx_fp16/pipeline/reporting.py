@@ -93,6 +93,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         fp16_weight_share=contents.stored_share,
         widened_weight_share=contents.widened_share,
         fp16_flop_share=contents.work_share,
+        is_flop_share_estimated=contents.is_work_estimated,
         quantised_flop_share=contents.quantised_work_share,
         split_flop_share=contents.split_work_share,
         casts_added=0,
@@ -150,13 +151,16 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
 
 
 def _warn_of_small_shares(workspace: Workspace, contents: Contents) -> None:
-    loaded_share = contents.stored_share - contents.widened_share
+    label, loaded_share = workspace.target.half.label, contents.stored_share - contents.widened_share
     expects_half_weights = bool(contents.weights) and workspace.config.weights_precision != "float32"
-    if contents.work_share < 0.5 or (expects_half_weights and loaded_share < 0.5):
-        warn(
-            f"Under half of the model ends in {workspace.target.half.label}: {loaded_share:.0%} of its weights once "
-            f"loaded, and {contents.work_share:.0%} of its matrix work. It will gain little in size or speed."
-        )
+    shortfalls = []
+    if contents.work_share < 0.5:
+        shortfalls.append(f"speed, with {contents.work_share:.0%} of its matrix work in {label}")
+    if expects_half_weights and loaded_share < 0.5 and contents.quantised_work_share < 0.5:
+        gain = "size" if contents.stored_share < 0.5 else "memory"
+        shortfalls.append(f"{gain}, with {loaded_share:.0%} of its weights in {label} once it is loaded")
+    if shortfalls:
+        warn(f"Under half of the model ends in {label}. It will gain little in {', or in '.join(shortfalls)}.")
 
 
 def _digests(source: Source, evidence: Evidence, verdict: Verdict) -> dict[str, dict[str, str]]:

@@ -9,6 +9,7 @@ A MatMul or a Gemm becomes one MatMul with a batch of parts. A Conv becomes one 
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Mapping
 from itertools import pairwise
@@ -28,6 +29,7 @@ from onnx_fp16.targets import HalfType
 MOST_PARTS = 16  # Each part's result takes as much memory as the whole product's.
 
 _MARK = secrets.token_hex(8)  # No file can come with it.
+_WIDEST = 2**16  # The columns of all parts together. Each part is a whole result, as wide as a vocabulary may be.
 
 
 def possible_parts(facts: Facts, step: Step) -> list[int]:
@@ -44,7 +46,8 @@ def possible_parts(facts: Facts, step: Step) -> list[int]:
     if step.op == "Conv" and walk.attribute(node, "group", 1) == 1:
         return list(range(1, min(int(shape[1] or 1), MOST_PARTS) + 1))
     if step.op in ("MatMul", "Gemm") and len(shape) == 2 and not walk.attribute(node, "transA"):
-        return [count for count in range(1, MOST_PARTS + 1) if terms % count == 0]
+        columns = math.prod(size for size in shape if isinstance(size, int)) // terms
+        return [count for count in range(1, min(MOST_PARTS, _WIDEST // columns or 1) + 1) if terms % count == 0]
     return [1]
 
 

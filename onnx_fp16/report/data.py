@@ -247,6 +247,7 @@ class Report(Json, Shown):
     fp16_weight_share: float
     widened_weight_share: float = 0.0
     fp16_flop_share: float
+    is_flop_share_estimated: bool = False
     quantised_flop_share: float = 0.0
     casts_added: int
     runtime: dict[str, str | None]

@@ -87,7 +87,8 @@ class FolderInspection(Json):
 
 def _rows(found: Inspection) -> Iterator[tuple[str, list[str]]]:
     half = HALF_LABELS[found.half_type]
-    yield "Model", [f"{found.model}: {size_text(found.bytes)}, opset {found.opset}, IR version {found.ir_version}"]
+    opset = f"opset {found.opset}" if found.opset else "no standard operators"
+    yield "Model", [f"{found.model}: {size_text(found.bytes)}, {opset}, IR version {found.ir_version}"]
     if found.type_error:
         yield "Type error", [found.type_error]
     for label, declared in (("Inputs", found.inputs), ("Outputs", found.outputs)):

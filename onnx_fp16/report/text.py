@@ -144,6 +144,7 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
         f" ({share_text(report.widened_weight_share)} widened at load)" if report.widened_weight_share >= 1e-3 else ""
     )
     weights, work = share_text(report.fp16_weight_share), share_text(report.fp16_flop_share)
+    work = f"an estimated {work}" if report.is_flop_share_estimated else work
     yield (
         f"In {report.half_label}",
         [f"{weights} of weights{widened}, {work} of matrix work; {report.casts_added} casts added"],
@@ -175,7 +176,7 @@ def _rows(report: Report) -> Iterator[tuple[str, list[str]]]:
     declined = Counter((each.fusion, each.reason) for each in report.declined)
     yield "Not fused", [f"{count} x {kind}: {why}" for (kind, why), count in declined.most_common(_OUTPUTS)]
     if report.repair_runs:
-        yield "Repair", [f"{report.repair_runs} runs"]
+        yield "Repair", [f"{report.repair_runs} run{'s' * (report.repair_runs != 1)}"]
     if report.cpu_nodes:
         yield "On the CPU", [f"{len(report.cpu_nodes)} nodes, such as {report.cpu_nodes[0]}"]
     if report.method == "runner":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from onnx_fp16.errors import InputError
+from onnx_fp16.errors import InputError, warn
 from onnx_fp16.runtime.feeds import Feed
 from onnx_fp16.samples.lazy_feeds import LazyFeeds, Origin, TracedFeed
 from onnx_fp16.samples.preprocessing import Modality, Preprocessor
@@ -33,6 +33,11 @@ def file_batches(
 
 def _text_batches(path: Path, preprocessor: Preprocessor, generates: bool) -> Iterator[Callable[[], Feed]]:
     examples = tables.read_texts(path)
+    if preprocessor.folder.scores_pairs and all(isinstance(each, str) for each in examples):
+        warn(
+            f"{path} has single texts, and a model with one score as a rule takes a query and a passage. "
+            'Give pairs in a .jsonl file, as {"text": ..., "text_pair": ...}.'
+        )
     for start in range(0, len(examples), TEXTS_A_BATCH):
         batch = examples[start : start + TEXTS_A_BATCH]
         which = f"texts {start + 1} to {start + len(batch)}" if len(batch) > 1 else f"text {start + 1}"

@@ -83,6 +83,12 @@ class ModelFolder:
         return bool(self.modules) and kind in (None, "SentenceTransformer")
 
     @property
+    def scores_pairs(self) -> bool:
+        """Whether it looks like a reranker: a classifier of texts with one label."""
+        labels, classes = self.config.get("id2label"), self.config.get("architectures") or ()
+        return isinstance(labels, dict) and len(labels) == 1 and "ForSequenceClassification" in str(classes)
+
+    @property
     def backbone(self) -> Path:
         """The folder of the transformers model and its tokenizer."""
         return self.path / self.modules[0] if self.modules else self.path

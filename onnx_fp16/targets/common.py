@@ -42,7 +42,7 @@ def unstable_operators(half: HalfType, runtime: str) -> dict[str, str]:
     return reasons | {
         **dict.fromkeys(sums, f"a long sum can pass {half.largest:g}, where {label} ends"),
         **dict.fromkeys(squares, f"squares overflow {label} from {half.largest**0.5:.0f} on"),
-        "ReduceMean": f"{runtime} stores the sum in {label} before dividing, so 768 values of 100 overflow",
+        "ReduceMean": f"{runtime} holds the sum in {label} before it divides, and a long sum can pass {half.largest:g}",
         "ReduceProd": f"a long product leaves {label}'s range of 6e-8 to {half.largest:g}",
     }
 

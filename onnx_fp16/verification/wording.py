@@ -78,6 +78,8 @@ def excused(comparison: Comparison) -> list[Excuse]:
     for name, difference in comparison.differences.items():
         if name in comparison.evidence.limits:
             for kind, count in difference.excused.items():
+                if kind == excuses.NEAR_TIE and name in comparison.evidence.interface.cache.values():
+                    continue  # Keys and values are no scores, so nobody chooses among them.
                 total = difference.choices if kind == excuses.NEAR_TIE else difference.elements
                 found.append(excuses.excuse(kind, name, count, total))
     return found + comparison.near_ties
