@@ -33,6 +33,13 @@ def pytest_make_collect_report(collector):
     return fail_if_skipped((yield), collector.config)
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    """Lists the tests that skipped, so that CI can run just those once it has set up what they need."""
+    if cache := getattr(config, "cache", None):
+        skipped = sorted({report.nodeid for report in terminalreporter.stats.get("skipped", ())})
+        (cache.mkdir("skipped") / "tests").write_text("\n".join(skipped), encoding="utf-8")
+
+
 @pytest.fixture
 def convert(tmp_path):
     """Converts a model with these settings, in simulation, and returns the result and the report."""
