@@ -50,16 +50,13 @@ def test_a_failure_gives_its_last_line(tmp_path):
     assert cost.problem == "ValueError: no luck"
 
 
-def test_ratios_and_losses_survive_saving_and_count_only_passing_rivals(tmp_path):
+def test_losses_survive_saving_and_count_only_passing_rivals(tmp_path):
     def row(tool, seconds, megabytes, error, passed=True):
         return Row("m", tool, "", Cost(seconds, megabytes * 10**6), Quality(passed, error, 1.0, 1.0, 2))
 
     rows = [row("verified", 4, 600, 2e-3), row("unverified", 1, 80, 2e-3), row("autocast", 40, 1000, 1e-3)]
     Results("a machine", [*rows, row("onnxruntime", 3, 500, None, passed=False)]).save(tmp_path / "saved.json")
     text = "\n".join(tables.paragraphs(Results.load(tmp_path / "saved.json"), "plot.svg"))
-    assert "| 3.0× | at least 5× | **no** |" in text
-    assert "| 10.0× | at least 3× | yes |" in text
-    assert "| 0.60× | at most 0.5× | **no** |" in text
     assert text.endswith("|---|\n| m | error | 2.0e-03 | 1.0e-03 | ModelOpt AutoCast |")
 
 

@@ -107,7 +107,8 @@ def _first_and_all(data: Any) -> tuple[Any, Any]:
 
 def _confirms_the_recipe(scores: Mapping[str, Mapping[str, float | None]]) -> bool:
     """On a wrong scale, a classifier does not get nine images of ten right."""
-    return max((each or 0.0 for each in scores.get("accuracy", {}).values()), default=0.0) >= _CONFIRMING_ACCURACY
+    accuracy = scores.get("accuracy", {})
+    return max(accuracy.get("fp32") or 0.0, accuracy.get("fp16") or 0.0) >= _CONFIRMING_ACCURACY
 
 
 @np.errstate(all="ignore")

@@ -167,7 +167,7 @@ class Planner:
         if not self.config.fp16 or self.config.float_weights:
             return set()
         exact = [step for step in self.steps if step.key in kept and kept[step.key].exact]
-        chosen = (step for step in exact if kept[step.key].rule not in (BLOCKED, QUANTISATION))
+        chosen = (step for step in exact if kept[step.key].rule not in (BLOCKED, QUANTISATION, mixed.LEFT.rule))
         return splittable(self.facts, [step for step in chosen if self.facts.is_small_lookup(step)])
 
     def _unless_allowed(self, kept: Mapping[str, Keep]) -> dict[str, Keep]:

@@ -34,6 +34,11 @@ CASES = {
     "ReduceMean, first axis": ("y = ReduceMean(a, k)", [(2048, 2048)], {"k": [0]}),
     "ReduceSum, short axes": ("y = ReduceSum(a, k)", [(24, 2048, 20)], {"k": [0, 2]}),
     "ReduceProd": ("y = ReduceProd(a, k)", [(256, 3)], {"k": [1]}),
+    "DequantizeLinear": (
+        "w = DequantizeLinear(q, s)  y = Mul(a, w)",
+        [ROWS],
+        {"q": np.random.default_rng(0).integers(-128, 128, ROWS, np.int8), "s": 0.0123},
+    ),
     "CumSum": ("y = CumSum(a, k)", [(4, 1024)], {"k": 1}),
     "Gelu, tanh": ('y = Gelu<approximate="tanh">(a)', [ROWS], {}),
     "Clip": ("y = Clip(a, low, high)", [ROWS], {"low": 0.0, "high": 6.0}),

@@ -107,6 +107,7 @@ def test_no_device_of_transformers_js_overrules_the_written_type(tmp_path):
     for name in ("source", "out"):
         (tmp_path / name).mkdir()
     (tmp_path / "source/config.json").write_text(json.dumps({"transformers.js_config": own}))
-    write_companions(ModelFolder(tmp_path / "source", "source"), tmp_path / "out", [], OptimizationConfig())
+    graphs = ["onnx/model_fp16.onnx"]
+    write_companions(ModelFolder(tmp_path / "source", "source"), tmp_path / "out", graphs, OptimizationConfig())
     written = json.loads((tmp_path / "out/config.json").read_text())["transformers.js_config"]
     assert (written["dtype"], written["device_config"]) == ("fp16", {"webgpu": {"free_dimension_overrides": {}}})

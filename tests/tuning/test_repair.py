@@ -8,7 +8,8 @@ import pytest
 import onnx_fp16
 from onnx_fp16 import ConversionWarning, OptimizationConfig, VerificationError, optimize, progress, verify
 from onnx_fp16.report.text import summary
-from tests.kit import dense, matrix, normal, parse, runs_in, stored
+from onnx_fp16.tuning.streams import rescale_streams
+from tests.kit import dense, matrix, nodes, normal, parse, runs_in, stored
 
 FEEDS = [{"x": normal(4, 48, seed=seed)} for seed in range(3)]
 
@@ -138,10 +139,15 @@ def test_a_costly_model_is_searched_on_single_rows_of_its_batches(convert):
     assert min(rows[1], rows[4]) > 0
 
 
-def test_a_scaled_stream_is_given_up_if_no_repair_mends_what_it_does(convert):
-    """The mean that the normalisation also returns would be that of the scaled stream."""
-    text = """(float[N,48] x) => (float[N,48] y, float[N,1] mean) {
-        a = MatMul(x, w) b = MatMul(x, v) stream = Add(a, b) y, mean = LayerNormalization(stream, gain) }"""
+def test_a_scaled_stream_is_given_up_if_no_repair_mends_what_it_does(convert, monkeypatch):
+    def wrongly(*arguments):
+        model = rescale_streams(*arguments)
+        nodes(model, "Add")[0].op_type = "Sub"
+        return model
+
+    monkeypatch.setattr("onnx_fp16.pipeline.optimised.rescale_streams", wrongly)
+    text = """(float[N,48] x) => (float[N,48] y) {
+        a = MatMul(x, w) b = MatMul(x, v) stream = Add(a, b) y = LayerNormalization(stream, gain) }"""
     source = parse(text, w=matrix() * 2e4 + 500, v=matrix(seed=2) * 2e4, gain=np.ones(48, np.float32))
     _, report = convert(source, FEEDS)
     assert (report.verdict, "rescale_streams" in report.optimizations) == ("passed", False)

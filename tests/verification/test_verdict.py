@@ -53,7 +53,7 @@ def test_an_infinity_that_is_absorbed_neither_fails_nor_takes_the_blame():
 
 
 def test_the_tolerance_that_a_failure_names_does_pass():
-    models, feed = pair("a = Add(x, far) y = Sub(a, far)", far=300.0), {"i": normal(500)}
+    models, feed = pair("a = Add(x, far) y = Sub(a, far)", far=20.0), {"i": normal(500)}
     named = float(re.search(r"tolerance of (\S+\d)", failure(*models, feed).failures[-1])[1])
     assert check(*models, feed, tolerance=named).verdict == "passed"
     failure(*models, feed, tolerance=named * 0.8)

@@ -75,13 +75,14 @@ def test_lookalike_is_left_alone(body):
 @pytest.mark.parametrize("heads", [1, 2, 6])
 def test_heads_are_read_from_the_graph(heads):
     result = attention_fused(graph(UNMASKED, split=[0, 0, -1, 48 // heads]), feed())
-    assert result.ops == {"Attention": 1}
-    assert walk.attribute(result.model.graph.node[0], "num_heads") == heads
+    assert result.counts == {"Attention": 1}
+    assert walk.attribute(nodes(result.model, "Attention")[0], "num_heads") == heads
 
 
-def test_values_may_be_narrower_than_the_keys():
+def test_values_that_are_narrower_than_the_keys_keep_their_projections_outside():
     narrow = {"wv": matrix(48, 24), "bv": normal(24), "split": [0, 0, HEADS, -1], "merge": [0, 0, 24]}
-    assert attention_fused(graph(UNMASKED, outputs="float[B,S,24] y", **narrow), feed()).ops == {"Attention": 1}
+    result = attention_fused(graph(UNMASKED, outputs="float[B,S,24] y", **narrow), feed())
+    assert result.counts == {"MultiHeadAttention": 1}
 
 
 @pytest.mark.parametrize("body", [ATTENTION, GUARDED], ids=["finite", "guarded"])
@@ -165,9 +166,9 @@ def test_query_with_no_key_gives_zeros_in_fp16_too(convert):
         np.testing.assert_array_equal(session.run(None, padded_feed())[0][3], 0)
 
 
-def test_mask_of_unknown_shape_is_expanded_to_fit():
+def test_mask_of_unknown_shape_is_left_alone_since_it_may_broadcast_the_scores():
     model = graph(ATTENTION.replace("Unsqueeze(mask, middle)", "Unsqueeze(mask, axes)"), MASKED + ", int64[2] axes")
-    assert attention_fused(model, padded_feed() | {"axes": np.array([1, 2])}).counts == {"Attention": 1}
+    assert not attention_fused(model, padded_feed() | {"axes": np.array([1, 2])}).counts
 
 
 def test_projections_that_stay_outside_become_one_product():
