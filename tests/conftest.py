@@ -12,6 +12,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-skips", action="store_true", help="Fail a test that lacks its set-up, unless that is a GPU or TensorRT."
     )
+    parser.addoption("--not-passed", action="store_true", help="Leave out the tests that passed in the last run.")
 
 
 def fail_if_skipped(report, config):
@@ -34,10 +35,14 @@ def pytest_make_collect_report(collector):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    """Lists the tests that skipped, so that CI can run just those once it has set up what they need."""
     if cache := getattr(config, "cache", None):
-        skipped = sorted({report.nodeid for report in terminalreporter.stats.get("skipped", ())})
-        (cache.mkdir("skipped") / "tests").write_text("\n".join(skipped), encoding="utf-8")
+        cache.set("onnx_fp16/passed", [report.nodeid for report in terminalreporter.stats.get("passed", ())])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--not-passed"):
+        passed = set(config.cache.get("onnx_fp16/passed", ()))
+        items[:] = [item for item in items if item.nodeid not in passed]
 
 
 @pytest.fixture
