@@ -73,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("section", choices=SECTIONS)
     parser.add_argument("--ids", nargs="+", default=_IDS, help="of models that are in Hugging Face's cache")
-    parser.add_argument("--repeats", type=int, default=2, help="of each command (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, default=1, help="of each command, of which the quickest counts")
     corpus.add_options(parser)
     page.add_options(parser, limit=900)
     options = corpus.parse(parser)

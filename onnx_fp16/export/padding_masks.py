@@ -1,25 +1,36 @@
-"""Lets a trace read the attention mask with one Gather.
+"""Lets a trace read the attention mask with one Gather, and build none where there is nothing to mask.
 
 transformers looks each pair of a row and a key up in the mask, with indices that broadcast. That exports as a dozen
 nodes round a GatherND, each of them a GPU call. The rows are simply all rows, so only the keys need looking up.
+
+For an encoder that is given no mask, transformers builds one of zeros, but only while it is traced. That one would keep
+the attention from being fused.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 
-def plain_padding_masks() -> AbstractContextManager[object]:
+@contextmanager
+def plain_padding_masks() -> Iterator[None]:
     masking = sys.modules.get("transformers.masking_utils")
-    if not hasattr(masking, "padding_mask_function"):
-        return nullcontext()
-    return patch.object(masking, "padding_mask_function", _padding_mask_function)
+    ours = {"padding_mask_function": _padding_mask_function, "_ignore_bidirectional_mask_sdpa": _masks_nothing}
+    with ExitStack() as patches:
+        for name, function in ours.items():
+            if hasattr(masking, name):
+                patches.enter_context(patch.object(masking, name, function))
+        yield
+
+
+def _masks_nothing(padding_mask: torch.Tensor | None, kv_length: int, local_attention_size: int | None = None) -> bool:
+    return padding_mask is None and local_attention_size is None
 
 
 def _padding_mask_function(mask: torch.Tensor) -> Callable[..., torch.Tensor]:

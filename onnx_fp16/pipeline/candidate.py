@@ -24,6 +24,15 @@ class Candidate:
     comparison: Comparison | None = None
     """What the search measured of it, if it has."""
 
+    def converts_like(self, other: Candidate) -> bool:
+        """Whether the two give the same model, though they may have been planned on other rows."""
+
+        def all_that_counts(candidate: Candidate) -> tuple[object, ...]:
+            graph = candidate.graph
+            return graph.fusions, graph.streams.bits, graph.streams.large, candidate.plan.decisions()
+
+        return all_that_counts(self) == all_that_counts(other)
+
 
 def apply(workspace: Workspace, source: ModelProto, plan: Plan, only_marks_splits: bool = False) -> ModelProto:
     """The converted model in memory, from the converter that the settings name.

@@ -79,11 +79,15 @@ class Search:
         """Go on from a candidate that has missed on rows which the judge now no longer holds out."""
         self._judge = judge.with_evidence(judge.evidence.for_search())
         judge = self._judge.on(judge.backend.for_search)
+        start = candidate
         if not self.runs or not all(each.is_finite for each in checked.measurements):  # The ranges may now say more.
-            candidate = self._planned(
+            start = self._planned(
                 judge, [kind for kind in self._first_rewrites if kind not in self._rewrites(candidate)]
             )
-        return self._best_from(judge, self._measured(judge, candidate), wants_margin=True)
+        is_as_checked = judge is self._judge and start.converts_like(candidate)
+        known = checked.within(judge.evidence) if is_as_checked else None
+        start = replace(start, comparison=known) if known else self._measured(judge, start)
+        return self._best_from(judge, start, wants_margin=True)
 
     def safer(self, candidate: Candidate) -> Iterator[Candidate]:
         """For a runtime that is worse than its simulation, where no trial can find the cause. The safest comes last."""

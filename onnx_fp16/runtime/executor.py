@@ -111,6 +111,10 @@ class Session(Closing):
         """The outputs with these names, or all. A `time_limit` takes the place of the executor's."""
         return self._call("run", feed, names, time_limit=time_limit or self._time_limit(feed))
 
+    def run_side_by_side(self, feeds: list[Feed], names: list[str] | None) -> list[Outputs]:
+        """As `run` for each. Much of a small run is on one core, so the other cores take the next feed meanwhile."""
+        return self._call("run_side_by_side", feeds, names, time_limit=max(map(self._time_limit, feeds)))
+
     def run_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
         """The feed that would come next, and the outputs that were recorded. The steps stay inside the worker."""
         recorded: list[Outputs] = []

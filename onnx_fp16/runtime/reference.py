@@ -72,7 +72,7 @@ class ReferenceRunner(ExitStack):
         return self._cpu if self._cpu and not self._gpu and self._cpu.is_in_segments else None
 
     def run_each(self, feeds: Iterable[Feed]) -> Iterator[Outputs]:
-        return self.in_segments.run_each(feeds) if self.in_segments else map(self.run, feeds)
+        return self._cpu.run_each(feeds) if self._cpu and not self._gpu else map(self.run, feeds)
 
     def run_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
         return self._cpu.run_steps(feed, steps) if self._cpu and not self._gpu else one_at_a_time(self.run, feed, steps)

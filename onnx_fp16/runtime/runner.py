@@ -15,8 +15,9 @@ from onnx_fp16.graph.passes.dead import prune
 from onnx_fp16.graph.passes.folding import fold_constants
 from onnx_fp16.runtime.executor import Closing, Executor, Session
 from onnx_fp16.runtime.feeds import Feed, Outputs, Steps, declared_types, one_at_a_time, retyped
+from onnx_fp16.runtime.groups import run_in_groups, run_quick_ones_in_groups
 from onnx_fp16.runtime.portable import portable
-from onnx_fp16.runtime.segmented import Program, SegmentedSession, run_each
+from onnx_fp16.runtime.segmented import Program, SegmentedSession
 from onnx_fp16.runtime.tables import SparseTables
 from onnx_fp16.runtime.weights import multiply_without_transposing
 from onnx_fp16.simulation import tf32
@@ -95,8 +96,18 @@ class Runner(Closing):
         return isinstance(self._session, SegmentedSession) and not self.is_random
 
     def run_each(self, feeds: Iterable[Feed], names: list[str] | None = None) -> Iterator[Outputs]:
-        together = partial(self.run_together, states={}, names=names) if self.is_in_segments else None
-        return run_each(partial(self.run, names=names), together, feeds)
+        run = partial(self.run, names=names)
+        if self.is_in_segments:
+            return run_in_groups(run, partial(self.run_together, states={}, names=names), feeds)
+        # A custom operator may not bear two threads, and the others need a new session between two feeds.
+        if self._executor.provider != "cpu" or self._executor.op_libraries or self.is_random or self._tables.names:
+            return map(run, feeds)
+        return run_quick_ones_in_groups(run, partial(self._run_side_by_side, names=names), feeds)
+
+    def _run_side_by_side(self, feeds: list[Feed], names: list[str] | None) -> list[Outputs]:
+        assert isinstance(self._session, Session)
+        results = self._session.run_side_by_side(list(map(self._as_taken, feeds)), names)
+        return [retyped(outputs, self._half_outputs) for outputs in results]
 
     def run_together(self, feeds: Sequence[Feed], states: Mapping[str, str], names: list[str] | None) -> list[Outputs]:
         """As `SegmentedSession.run_together`. Only for a runner that `is_in_segments`."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from itertools import islice
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from onnx import ModelProto
@@ -18,8 +17,6 @@ from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel
 from onnx_fp16.runtime.portable import Portable, portable
 from onnx_fp16.runtime.segments import Outline, Segment, Side, cut, run_side
 from onnx_fp16.storage.scratch import Scratch
-
-_MOST_TOGETHER = 8
 
 
 class Program:
@@ -101,22 +98,6 @@ class SegmentedSession(Closing):
 
     def close(self) -> None:
         """Between runs nothing is loaded."""
-
-
-def run_each(
-    run: RunModel, together: Callable[[list[Feed]], list[Outputs]] | None, feeds: Iterable[Feed]
-) -> Iterator[Outputs]:
-    """The outputs of each feed, a few at a time if they can be run `together`. An error comes at its own feed."""
-    feeds = iter(feeds)
-    while some := list(islice(feeds, _MOST_TOGETHER if together else 1)):
-        results: list[Outputs] = []
-        if together and len(some) > 1:
-            with suppress(RunError):
-                results = together(some)
-        if results:
-            yield from (results.pop(0) for _ in some)
-        else:
-            yield from map(run, some)
 
 
 def run_in_turn(run: RunModel, feeds: Sequence[Feed], states: Mapping[str, str], names: list[str]) -> list[Outputs]:

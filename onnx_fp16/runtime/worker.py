@@ -24,6 +24,7 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 SECONDS_OF_STEPS = 1.0
 """A call takes steps for so long, so that an endless one is noticed as soon as in any other run."""
 _LONGEST_CYCLE = 16
+_SIDE_BY_SIDE = 2  # Each run holds activations of its own.
 _WIDENED_AT_ONCE = 2**18
 READY = b"<the worker of onnx-fp16 is ready>\n"
 
@@ -169,6 +170,10 @@ class Worker:
         session = self.sessions[number]
         names = names or [output.name for output in session.get_outputs()]
         return dict(zip(names, session.run(names, feed | self.weights.get(number, {})), strict=True))
+
+    def run_side_by_side(self, number: int, feeds: list[Any], names: list[str] | None) -> list[dict[str, Any]]:
+        with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
+            return list(pool.map(lambda feed: self.run(number, feed, names), feeds))
 
     def run_steps(self, number: int, feed: dict[str, Any], steps: tuple[Any, ...]) -> tuple[Any, ...]:
         """Once a state has settled, or goes round in a short cycle, its steps are known and are not run again."""

@@ -18,9 +18,10 @@ from onnx_fp16.interface import Interface
 from onnx_fp16.interface.conform import conform
 from onnx_fp16.runtime.executor import Closing, Executor, Session
 from onnx_fp16.runtime.feeds import Feed
+from onnx_fp16.runtime.groups import run_in_groups
 from onnx_fp16.runtime.loading import is_large
 from onnx_fp16.runtime.portable import portable
-from onnx_fp16.runtime.segmented import Program, SegmentedSession, run_each
+from onnx_fp16.runtime.segmented import Program, SegmentedSession
 from onnx_fp16.storage.reader import load
 from onnx_fp16.storage.scratch import scratch_space
 
@@ -70,7 +71,8 @@ class GraphFile(Closing):
 
         with suppress(RunError):  # `run` then says why.
             self._opened()
-        return run_each(self.run, together if isinstance(self._session, SegmentedSession) else None, feeds)
+        is_in_segments = isinstance(self._session, SegmentedSession)
+        return run_in_groups(self.run, together, feeds) if is_in_segments else map(self.run, feeds)
 
     def _opened(self) -> Session | SegmentedSession:
         if self._session is None:

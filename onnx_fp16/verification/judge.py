@@ -88,7 +88,9 @@ class Judge:
             return Comparison(self.evidence, fault=f"The {self.target.half.label} model does not load: {error}.")
 
         done = itertools.count()
-        answers = runner.run_each(sample.feed.load() for sample in samples if sample.scenario is ONCE)
+        feeds = (sample.feed.load() for sample in samples if sample.scenario is ONCE)
+        may_run_ahead = give_up_above == math.inf or runner.is_in_segments
+        answers = runner.run_each(feeds) if may_run_ahead else map(runner.run, feeds)
 
         def play(sample: Sample) -> Outputs:
             if shows_progress:

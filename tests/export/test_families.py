@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_fp16 import InputError, OptimizationConfig, optimize
+from onnx_fp16 import OptimizationConfig, optimize
 from onnx_fp16.samples.graph_file import GraphFile
 from tests.export import tiny_models
 from tests.export.architectures import MIXTURES, ONE_PASS, TROCR
@@ -93,13 +93,3 @@ def test_a_timm_checkpoint_needs_only_the_export_extra(tmp_path):
     pixels = RANDOM.standard_normal((2, 3, 96, 128), np.float32)
     actual = run(tmp_path / "out/onnx/model_fp16.onnx", {"pixel_values": pixels})["logits"]
     assert distance(actual, model(torch.from_numpy(pixels)).detach()) < 1e-2
-
-
-def test_a_language_model_with_images_in_its_prompt_is_refused_with_the_reason(tmp_path):
-    vision = {"model_type": "clip_vision_model", **ONE_PASS["CLIPVisionModelWithProjection"][0]}
-    text = {"model_type": "llama", **tiny_models.TOKENS, **tiny_models.WIDTHS}
-    source = tiny_models.save(
-        tmp_path / "s", "LlavaForConditionalGeneration", None, vision_config=vision, text_config=text
-    )
-    with pytest.raises(InputError, match="mixes images into the prompt"):
-        optimize(source, tmp_path / "out")

@@ -51,13 +51,14 @@ def make_probes(
     # The most telling come first. Sizes come last, and take what is left of the budget.
     for propose in (tokens.long_and_padded, signals.levels, tokens.positions, tokens.other_ids, signals.sizes):
         for proposal in propose(sources):
-            if made >= _ALWAYS_MADE and proposal.seconds > sources.budget:
+            price = 0.0 if proposal.is_essential else proposal.seconds
+            if made >= _ALWAYS_MADE and price > max(sources.budget, 0.0):
                 yield from _dropped(islice(proposal.choices, 1), "it would take longer than the samples do")
                 continue
             choices = ((change, as_callers_give_it(feed)) for change, feed in proposal.choices)
             for found in _until_accepted(replace(proposal, choices=choices), run):
                 if isinstance(found, Probe):
-                    sources.budget -= proposal.seconds
+                    sources.budget -= price
                     made += 1
                 yield found
 

@@ -33,6 +33,8 @@ class Proposal:
     """The first that the fp32 model takes is used."""
     seconds: float
     """Nominal ones."""
+    is_essential: bool = False
+    """Whether it is made whatever it costs. It then takes nothing from the budget."""
 
 
 @dataclass(frozen=True)

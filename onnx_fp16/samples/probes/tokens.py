@@ -54,8 +54,8 @@ def long_and_padded(sources: Sources) -> Iterator[Proposal]:
     batches: list[tuple[float, ...]] = [(1.0, 0.5, 0.0)]
     if isinstance(ids.shape[0], int) and ids.shape[0] < 3:
         batches = [(0.5,), (0.0,)]
-    for filled in batches:
-        yield Proposal(padded(filled), 0.0)  # A mask shows on no other probe, so this one is always made.
+    for filled in batches:  # A mask shows on no other probe.
+        yield Proposal(padded(filled), sources.seconds(sample), is_essential=True)
 
 
 def positions(sources: Sources) -> Iterator[Proposal]:
