@@ -106,6 +106,7 @@ class _Export:
                 report,
                 source=job.label,
                 samples="synthetic" if job.synthetic and report.samples else report.samples,
+                are_samples_built_in=report.samples == "given" and not job.synthetic and self.given is None,
                 unseen=None if job.synthetic else report.unseen,
                 revision=hub.revision_of(self.folder.path),
                 sha256=report.sha256 | digests,

@@ -222,6 +222,7 @@ class Report(Json, Shown):
     half_type: str = "float16"
     method: str | None = None
     samples: str | None = None
+    are_samples_built_in: bool = False
     sample_count: int = 0
     rows: int = 0
     unseen: Unseen | None = None

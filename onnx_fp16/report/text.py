@@ -50,7 +50,8 @@ def headline(report: Report) -> str:
     plural = "s" * (report.sample_count != 1)
     method = _METHODS[report.method].format(half=report.half_label)
     rows = f"{report.rows:,} row{'s' * (report.rows != 1)} of " if report.rows else ""
-    samples = f"{rows}{report.sample_count:,} {report.samples} sample{plural}"
+    origin = "built-in" if report.are_samples_built_in else report.samples
+    samples = f"{rows}{report.sample_count:,} {origin} sample{plural}"
     tf32 = "" if report.config.get("tf32", True) else " with TF32 off"
     return f"{report.verdict.upper()} {method}, on {samples}, for the target {report.target}{tf32}"
 
@@ -92,6 +93,8 @@ def next_step(report: Report) -> str:
     if report.warnings:
         return "Read the warnings below before you ship it."
     used = max((each.relative_l2 / each.tolerance for each in report.outputs.values() if each.tolerance), default=0.0)
+    if report.are_samples_built_in:
+        return "Run again with --samples, for a verdict on your own inputs."
     if used > AIM and not report.config.get("max_miss_rate"):
         return f"Verify it on more samples before you ship it: it uses {used * 100:.0f} % of its tolerance on these."
     if report.unseen is None:

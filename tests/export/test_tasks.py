@@ -127,9 +127,10 @@ def test_a_task_that_does_not_suit_the_checkpoint_is_refused(head, task, message
     assert not (tmp_path / "out").exists()
 
 
-def test_the_attention_of_wav2vec2_is_fused_though_its_lengths_come_from_divisions(tmp_path):
+def test_the_attention_of_wav2vec2_is_fused_on_built_in_speech(tmp_path):
     report = optimize(
         tiny_models.wav2vec2(tmp_path / "source"), tmp_path / "out", OptimizationConfig(optimization_level=2)
     )
     (graph,) = report.graphs.values()
     assert (graph.verdict, graph.fusions.get("Attention")) == ("passed", 1)
+    assert "built-in samples" in str(report) and "given" not in str(report).splitlines()[1]

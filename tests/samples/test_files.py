@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from onnx_fp16 import InputError, optimize
+from onnx_fp16 import ConversionWarning, InputError, optimize
 from onnx_fp16.samples.file_batches import file_batches
 from onnx_fp16.samples.preprocessing import Preprocessor
 from onnx_fp16.samples.readers.audio import read_audio
 from onnx_fp16.samples.readers.tables import read_texts
+from onnx_fp16.storage.fetch import open_folder
 from tests.export import tiny_models
 
 Image = pytest.importorskip("PIL.Image", reason=tiny_models.NEEDS_EXTRA)
@@ -98,3 +99,11 @@ def test_a_file_that_the_model_cannot_take_is_explained(make, modality, name, me
 
     with pytest.raises(InputError, match=message):
         list(file_batches([tmp_path / name], Preprocessor(make(tmp_path / "model")), modality, generates=False))
+
+
+def test_a_reranker_that_gets_single_texts_says_so(tmp_path):
+    settings = {**tiny_models.TOKENS, **tiny_models.WIDTHS, "num_labels": 1}
+    source = tiny_models.save(tmp_path / "source", "BertForSequenceClassification", **settings)
+    (tmp_path / "texts.txt").write_text("one text\nanother text")
+    with pytest.warns(ConversionWarning, match="has single texts"):
+        file_batches([tmp_path / "texts.txt"], Preprocessor(open_folder(str(source))), "text", generates=False)
