@@ -196,7 +196,7 @@ def _broken_kernel(flow: Flow, target: Target) -> str | None:
     for step in flow.steps:
         if step.inputs and facts.is_half(step.inputs[0]) and (fault := facts.kernel_fault(step)):
             return f"The node {walk.label(step.node)!r} ({step.op}) is in {target.half.label}, and {fault}."
-    return None
+    return target.fault_in_any_type(flow.model)
 
 
 def _contents(flow: Flow, half: HalfType, judge: Judge | None) -> Contents:

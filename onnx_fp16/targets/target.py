@@ -70,5 +70,7 @@ class Target:
     """Edits a converted model, so that what the runtime rewrites as it loads still loads."""
     finish: Callable[[ModelProto], None] = lambda _: None
     """Edits a converted model last of all, just before it is written."""
+    fault_in_any_type: Callable[[ModelProto], str | None] = lambda _: None
+    """A sentence on a node of a finished model that the runtime gets wrong, though it is not in the half type."""
     serving: Callable[[ModelProto, str], Serving | None] = lambda *_: None
     """What a server needs for a file. It is also given the installed version of onnxruntime."""

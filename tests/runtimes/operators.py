@@ -37,7 +37,7 @@ CASES = {
     "DequantizeLinear": (
         "w = DequantizeLinear(q, s)  y = Mul(a, w)",
         [ROWS],
-        {"q": np.random.default_rng(0).integers(-128, 128, ROWS, np.int8), "s": 0.0123},
+        {"q": np.random.default_rng(0).integers(-128, 128, ROWS, np.int8), "s": np.full(ROWS[1], 0.0123)},
     ),
     "CumSum": ("y = CumSum(a, k)", [(4, 1024)], {"k": 1}),
     "Gelu, tanh": ('y = Gelu<approximate="tanh">(a)', [ROWS], {}),

@@ -64,7 +64,11 @@ if ALL_CASES:
         python = tmp_path / "python"
         python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, commands.ARM_PYTHON))} "$@"\n')
         python.chmod(0o755)
-        start = f"import sys; sys.executable = {str(python)!r}; from onnx_fp16 import *; path, samples, target = sys.argv[1:]; "
+        # That Python runs the package from this checkout, and lacks only the record of its installation.
+        (record := tmp_path / "onnx_fp16-0.dist-info").mkdir()
+        (record / "METADATA").write_text("Name: onnx-fp16\nVersion: 0\n")
+        start = f"import sys; sys.executable = {str(python)!r}; sys.path.append({str(tmp_path)!r}); "
+        start += "from onnx_fp16 import *; path, samples, target = sys.argv[1:]; "
         start += "print(optimize(path, path + '.out.onnx', OptimizationConfig(target=target, probes=False), samples=samples).to_json())"
         arguments = [save(model, tmp_path / "m.onnx"), tmp_path / "0.npz", target]
         ended = subprocess.run(

@@ -16,7 +16,7 @@ from onnx_fp16.targets import accumulation, common
 from onnx_fp16.targets.cuda import load_time
 from onnx_fp16.targets.half import HalfType
 from onnx_fp16.targets.target import Fault, Target
-from onnx_fp16.targets.webgpu import shaders
+from onnx_fp16.targets.webgpu import dequantising, shaders
 
 _TABLE = Path(__file__).with_name("kernels.json")  # Made by tools/webgpu_kernel_table.py.
 
@@ -61,6 +61,8 @@ def target(half: HalfType) -> Target:
         half_sums=accumulation.HalfSums(accumulation.EVERY_KIND, longest=accumulation.LONGEST_OF_LIKE_TERMS),
         inner_rounding=shaders.INNER_ROUNDING,
         guard_against_rewrites=_guard,
+        finish=dequantising.avoid_faults,
+        fault_in_any_type=dequantising.first_fault,
     )
 
 
