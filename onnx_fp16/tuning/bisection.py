@@ -206,7 +206,8 @@ class Bisection:
         count = fewest_that_reach(aim, at_least=predicted)
 
         # What a narrow pass may not spend on its margin, a repair may not spend on more room than other rows need.
-        safe = min(BARELY, 1 / self.trials.headroom)
+        # Nor may it spend that on a score that misses the aim by no more than chance.
+        safe = min(BARELY, max(1 / self.trials.headroom, NO_WORSE * aim))
         if aim < safe and total_cost(parts[predicted:count]) > FOR_A_BARE_PASS:
             fewer = fewest_that_reach(safe, at_least=predicted)
             if total_cost(parts[fewer:count]) > FOR_A_BARE_PASS:

@@ -13,7 +13,7 @@ def keep_all_before_grids(runner: PlanRunner, start: Measured) -> Findings:
     if not facts.quantised.before_a_grid or not start.comparison.is_unsafe:
         return start.findings
     work = runner.workload.work
-    if sum(work.get(step.key, 0.0) for step in set(facts.quantised.on_a_grid)) < sum(work.values()) / 2:
+    if sum(work.get(step.key, 0.0) for step in set(facts.quantised.on_a_grid)) <= sum(work.values()) / 2:
         return start.findings
     reason = f"in {facts.half.label} it moves values to other points of a quantiser's grid, which the model amplifies"
     keep = Keep(RULE, reason, exact=True, all_digits=True)

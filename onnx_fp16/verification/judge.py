@@ -132,12 +132,17 @@ class Judge:
             feed = probe.feed.load()
             self._steady[probe] = True
             if any(value.size for value in floats(*feed.values())):
-                tally = Tally(self.evidence, self.config)
                 with suppress(RunError), self.backend.open_reference(self.reference.model) as runner:
-                    tally.add(probe, probe.expected.load(), runner.run(stepwise.nudged(feed)))
-                errors = tally.comparison().by_sample.get(probe, {}).values()
-                self._steady[probe] = all(found.relative_l2 <= stepwise.UNSTEADY for found in errors)
+                    self._steady[probe] = all(
+                        self._change(probe, runner.run(stepwise.nudged(feed, size))) <= stepwise.UNSTEADY_GAIN * size
+                        for size in stepwise.NUDGES
+                    )
         return self._steady[probe]
+
+    def _change(self, probe: Sample, outputs: Outputs) -> float:
+        tally = Tally(self.evidence, self.config)
+        tally.add(probe, probe.expected.load(), outputs)
+        return max((found.relative_l2 for found in tally.comparison().by_sample[probe].values()), default=0.0)
 
     def _with_rows_matched(
         self, candidate: ModelProto, samples: Sequence[Sample], plain: Comparison, give_up_above: float

@@ -32,8 +32,11 @@ _FEWEST_STEPS_FOR_A_GUESS = 128
 _MOST_FEEDS = 64  # That a recurrence goes through in its last steps. They are held in memory.
 _SETTLED_AFTER = 1024  # If a nudge has stopped growing by this step, the model is not chaotic.
 _NUDGE = 1e-5
-UNSTEADY = 1e-2
-"""If a nudge to the input changes the fp32 model's output by more than this, no answer is right there."""
+NUDGES = (_NUDGE, 5e-4)
+"""An output that consists of fp32's own rounding errors moves in steps, and may take none at the smaller nudge."""
+UNSTEADY_GAIN = 1000
+"""If the fp32 model amplifies a nudge to its input by more than this, no answer is right there."""
+UNSTEADY = UNSTEADY_GAIN * _NUDGE
 _CHAOTIC = 100  # An fp32 model that amplifies a nudge this much has no trajectory that a candidate could follow.
 
 
@@ -156,9 +159,9 @@ def _recur(
     return None
 
 
-def nudged(feed: Feed) -> Feed:
+def nudged(feed: Feed, size: float = _NUDGE) -> Feed:
     moved = {name: value for name, value in feed.items() if isinstance(value, np.ndarray) and value.dtype.kind == "f"}
-    return feed | {name: np.asarray(value * (1 + _NUDGE), value.dtype) for name, value in moved.items()}
+    return feed | {name: np.asarray(value * (1 + size), value.dtype) for name, value in moved.items()}
 
 
 def _steady_windows(recurrence: Recurrence, run_steps: RunSteps, start: Feed) -> Iterator[Outputs]:

@@ -58,3 +58,14 @@ def test_a_probe_that_the_fp32_model_refuses_is_dropped_and_settings_stay():
     made = probes(parse(text, w=matrix(), top=4.0), {"x": normal(1, 48), "speed": np.array(1.5, np.float32)})
     assert set(made) == {0.001, 0.03}
     assert {float(feed["speed"]) for feed in made.values()} == {1.5}
+
+
+def test_a_probe_on_which_fp32_gives_only_its_own_rounding_errors_costs_no_weights(convert):
+    """On a quiet input, this variance is far below the last digit of the two means."""
+    text = """(float[N,32] x) => (float[N,1] y) {
+        h = MatMul(x, w) level = Add(h, offset) squares = Mul(level, level)
+        mean_square = ReduceMean<axes=[1]>(squares) mean = ReduceMean<axes=[1]>(level)
+        square_mean = Mul(mean, mean) y = Sub(mean_square, square_mean) }"""
+    model = parse(text, 17, w=normal(32, 32) / 32**0.5, offset=np.float32(60))
+    _, report = convert(model, [{"x": normal(8, 32, seed=1)}])
+    assert (report.verdict, report.fp16_flop_share) == ("passed", 1)
