@@ -18,7 +18,7 @@ SETTINGS = {
     "webgpu": ("--target", "webgpu", "--provider", "webgpu"),
 }
 _ONLY_FOR_CONVERTING = ("--half-type", "--opset")
-_HEADER = ("model", "error on unseen samples", "weights in 16 bits", "matrix work in 16 bits", "size", "plan repeats")
+_HEADER = ("model", "error on unseen samples", "weights in 16 bits", "matrix work in 16 bits", "size")
 
 
 def row(folder: Path, flags: tuple[str, ...], work: Path) -> list[str]:
@@ -33,9 +33,10 @@ def row(folder: Path, flags: tuple[str, ...], work: Path) -> list[str]:
         report = corpus.judged(
             folder, converted, *(word for pair in pairs if pair[0] not in _ONLY_FOR_CONVERTING for word in pair)
         )
-        repeats = plan_repeats(folder / "model.onnx", plan, converted)
+        if not plan_repeats(folder / "model.onnx", plan, converted):
+            raise SystemExit(f"The saved plan of {folder.name} gives other bytes than its conversion did.")
     size = f"{report['bytes_after'] / report['bytes_before'] * 100:.0f} %" if "bytes_after" in report else ""
-    return [folder.name, *corpus.figures(report), size, "yes" if repeats else "**no**"]
+    return [folder.name, *corpus.figures(report), size]
 
 
 def plan_repeats(source: Path, plan: Path, converted: Path) -> bool:

@@ -206,13 +206,17 @@ class Bisection:
         count = fewest_that_reach(aim, at_least=predicted)
 
         # What a narrow pass may not spend on its margin, a repair may not spend on more room than other rows need.
-        # Nor may it spend that on a score that misses the aim by no more than chance.
-        safe = min(BARELY, max(1 / self.trials.headroom, NO_WORSE * aim))
+        safe = min(BARELY, 1 / self.trials.headroom)
         if aim < safe and total_cost(parts[predicted:count]) > FOR_A_BARE_PASS:
             fewer = fewest_that_reach(safe, at_least=predicted)
             if total_cost(parts[fewer:count]) > FOR_A_BARE_PASS:
                 count, aim, limits = fewer, safe, _Limits(safe, limits.variance)
-        if self.trials.amplifies:  # Other rows will need all of that margin.
+        if self.trials.amplifies:
+            # Other rows will need all of that margin, but not a costly part without which the aim is missed by chance.
+            without_last = scores.get(count - 1, math.inf)
+            is_by_chance = count > predicted and without_last <= min(BARELY, NO_WORSE * aim)
+            if is_by_chance and parts[count - 1].cost > FOR_A_BARE_PASS:
+                return count - 1, _Limits(max(aim, without_last), limits.variance)
             return count, limits
         # A margin is not worth the larger part of the model, nor the share that the user demands.
         # Give up the prediction first, and then the aim in steps.
