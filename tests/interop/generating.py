@@ -32,8 +32,22 @@ def test_genai_continues_a_text_as_torch_does():
     assert printed(WORK / "genai/bin/python", script, folder, PROMPT) == expected
 
 
-def test_transformers_js_generates_with_four_bits():
-    assert "Paris" in printed("node", "generate.mjs", WORK / "models/q4f16", PROMPT)
+def in_four_bits(matrix):
+    """Each block of 32 gets the scale that puts its largest value at -8."""
+    blocks = matrix.reshape(-1, 32)
+    scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+    return ((blocks / scales).nan_to_num().round().clamp(-8, 7) * scales).reshape(matrix.shape)
+
+
+def test_transformers_js_generates_what_torch_does_with_four_bits():
+    """Four bits change this model's answer, so its weights are rounded in torch too."""
+    folder, model = WORK / "models/q4f16", transformers.AutoModelForCausalLM.from_pretrained(SMOLLM).float()
+    for weight in model.parameters():
+        if weight.ndim == 2 and weight is not model.get_input_embeddings().weight:  # A table is not quantised.
+            weight.data = in_four_bits(weight.data)
+    tokenizer = Preprocessor(folder).tokenizer
+    expected = continued_by_torch(model, tokenizer, tokenizer([PROMPT], return_tensors="np"))
+    assert printed("node", "generate.mjs", folder, PROMPT) == expected
 
 
 def test_transformers_js_describes_a_photograph_as_torch_does():
