@@ -124,7 +124,7 @@ def table(runtimes):
                 next((f"{each.simulated:.0e} / {each.real:.0e}" for each in found if each[:2] == worst[:2]), "fp32")
                 for found in results.values()
             ]
-            lines.append(f"| {case.removeprefix('com.microsoft.')} | {worst.inputs} | {' | '.join(cells)} |")
+            lines.append(f"| {case.replace('com.microsoft.', 'ms.')} | {worst.inputs} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
