@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from onnx_fp16.runtime.feeds import arrays
-from onnx_fp16.runtime.providers import installed_runtimes
+from onnx_fp16.runtime.providers import DISTRIBUTIONS, installed_runtimes
 from onnx_fp16.samples.on_disk import OnDisk
 
 
@@ -41,3 +41,8 @@ def digests_of_feeds(feeds: Sequence[tuple[str, OnDisk]]) -> dict[str, str]:
 def versions() -> dict[str, str]:
     own = {name: importlib.metadata.version(name) for name in ("onnx-fp16", "onnx", "numpy")}
     return {**own, **installed_runtimes(), "python": platform.python_version()}
+
+
+def of_onnxruntime(versions: dict[str, str]) -> str:
+    """Its version among the `versions`, whichever of its distributions is installed."""
+    return next((versions[name] for name in DISTRIBUTIONS if name in versions), "")

@@ -80,6 +80,7 @@ def of_comparison(
 
 def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosis: Diagnosis) -> Report:
     contents, comparison, backend = verdict.contents, verdict.comparison, verdict.backend
+    versions = provenance.versions()
     report = Report(
         verdict=verdict.word,
         failures=verdict.failures,
@@ -87,7 +88,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         target=workspace.target.name,
         half_type=workspace.target.half.name,
         revision=hub.revision_of(source.loaded.path),
-        versions=provenance.versions(),
+        versions=versions,
         config=as_data(workspace.config),
         tolerance=tolerance_of(workspace.config),
         fp16_weight_share=contents.stored_share,
@@ -101,7 +102,7 @@ def _of_verdict(workspace: Workspace, source: Source, verdict: Verdict, diagnosi
         bytes_before=source.loaded.size,
         bytes_after=verdict.file.size,
         loaded_weight_bytes=contents.loaded_bytes,
-        serving=workspace.target.serving(verdict.file.model, provenance.versions().get("onnxruntime", "")),
+        serving=workspace.target.serving(verdict.file.model, provenance.of_onnxruntime(versions)),
         fp32_weights=contents.fp32_weights,
         notes=list(source.notes),
         warnings=workspace.warnings,

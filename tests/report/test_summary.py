@@ -49,3 +49,9 @@ def test_the_page_says_what_to_do_next(tmp_path, cli):
     onnx.save(two_layers(), tmp_path / "model.onnx")
     cli("optimize", tmp_path / "model.onnx", "-o", tmp_path / "half.onnx", "--report", tmp_path / "report.html")
     assert "Next: Run again with --samples" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_file_that_is_newer_than_any_known_release_names_the_installed_one(convert, monkeypatch):
+    monkeypatch.setattr("onnx_fp16.targets.cuda.serving._BY_OPSET", {})
+    _, report = convert(two_layers(), [FEED])
+    assert report.serving.oldest_onnxruntime == report.runtime["version"]
