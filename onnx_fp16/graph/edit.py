@@ -107,6 +107,11 @@ def add_initializer(model: ModelProto, graph: GraphProto, tensor: TensorProto) -
     graph.initializer.append(tensor)
 
 
+def import_domain(model: ModelProto, domain: str) -> None:
+    if not walk.opset(model, domain):
+        model.opset_import.append(helper.make_opsetid(domain, 1))
+
+
 def set_attribute(node: NodeProto, name: str, value: Any) -> None:
     retain(node.attribute, lambda attribute: attribute.name != name)
     node.attribute.append(helper.make_attribute(name, value))

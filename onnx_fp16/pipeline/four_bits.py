@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.graph import edit, walk
@@ -73,8 +73,7 @@ def with_four_bits(model: ModelProto, blocked: Collection[str], scratch: Scratch
     if not matrices:
         return None
     edit.rewrite_nodes(flow.model, rewrite)
-    if not walk.opset(flow.model, "com.microsoft"):
-        flow.model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    edit.import_domain(flow.model, "com.microsoft")
     prune(flow.model, only=set(matrices))
     return flow.model
 

@@ -11,21 +11,21 @@ from itertools import islice
 from onnx_fp16.errors import OutOfMemory, RunError
 from onnx_fp16.runtime.feeds import Feed, Outputs, RunModel, arrays
 
-RunTogether = Callable[[list[Feed]], list[Outputs]]
+RunGroup = Callable[[list[Feed]], list[Outputs]]
 
 _MOST_TOGETHER = 8
 _SECONDS_OF_A_GROUP = 1.0
 """Longer runs keep all cores busy alone, and may take too much memory to run side by side."""
 
 
-def run_in_groups(run: RunModel, together: RunTogether, feeds: Iterable[Feed]) -> Iterator[Outputs]:
+def run_in_groups(run: RunModel, together: RunGroup, feeds: Iterable[Feed]) -> Iterator[Outputs]:
     """The outputs of each feed. An error comes at its own feed."""
     feeds = iter(feeds)
     while group := list(islice(feeds, _MOST_TOGETHER)):
         yield from _run_group(run, together, group)
 
 
-def run_quick_ones_in_groups(run: RunModel, together: RunTogether, feeds: Iterable[Feed]) -> Iterator[Outputs]:
+def run_quick_ones_in_groups(run: RunModel, together: RunGroup, feeds: Iterable[Feed]) -> Iterator[Outputs]:
     """The same, but a group is only as large as the pace of the one before it allows. The first feed runs alone."""
     group: list[Feed] = []
     seconds_per_element = math.inf
@@ -39,7 +39,7 @@ def run_quick_ones_in_groups(run: RunModel, together: RunTogether, feeds: Iterab
     yield from _run_group(run, together, group)
 
 
-def _run_group(run: RunModel, together: RunTogether, group: list[Feed]) -> Iterator[Outputs]:
+def _run_group(run: RunModel, together: RunGroup, group: list[Feed]) -> Iterator[Outputs]:
     results: list[Outputs] = []
     if len(group) > 1:
         with suppress(RunError, OutOfMemory):

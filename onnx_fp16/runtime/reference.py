@@ -69,13 +69,18 @@ class ReferenceRunner(ExitStack):
     @property
     def in_segments(self) -> Runner | None:
         """The runner, if it gains from being given many feeds at once."""
-        return self._cpu if self._cpu and not self._gpu and self._cpu.is_in_segments else None
+        return self._cpu_alone if self._cpu_alone and self._cpu_alone.is_in_segments else None
 
     def run_each(self, feeds: Iterable[Feed]) -> Iterator[Outputs]:
-        return self._cpu.run_each(feeds) if self._cpu and not self._gpu else map(self.run, feeds)
+        return self._cpu_alone.run_each(feeds) if self._cpu_alone else map(self.run, feeds)
 
     def run_steps(self, feed: Feed, steps: Steps) -> tuple[Feed, list[Outputs]]:
-        return self._cpu.run_steps(feed, steps) if self._cpu and not self._gpu else one_at_a_time(self.run, feed, steps)
+        return self._cpu_alone.run_steps(feed, steps) if self._cpu_alone else one_at_a_time(self.run, feed, steps)
+
+    @property
+    def _cpu_alone(self) -> Runner | None:
+        """The CPU's runner, unless a GPU gives the answers."""
+        return None if self._gpu else self._cpu
 
     def _check_on_cpu(self, feed: Feed) -> None:
         """A feed need not be checked if one of the same shapes, with integers that enclose its own, was valid."""

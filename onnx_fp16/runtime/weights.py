@@ -65,6 +65,5 @@ def multiply_without_transposing(model: ModelProto) -> None:
             edit.become(node, "FusedMatMul", [node.input[0], sources[node.input[1]]], transB=1)
             node.domain = "com.microsoft"
     if bypassed:
-        if not walk.opset(model, "com.microsoft"):
-            model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+        edit.import_domain(model, "com.microsoft")
         prune(model, only=bypassed)

@@ -137,7 +137,7 @@ class View:
         edit.become(node, op_type, names, **attributes)
         if domain:
             node.domain = domain
-            self.import_domain(domain)
+            edit.import_domain(self.model, domain)
         return self.finish()
 
     def finish(self) -> bool:
@@ -149,7 +149,7 @@ class View:
         """Build a fused node with one output, named after a node of the match."""
         domain, _, op_type = op.rpartition(".")
         if domain:
-            self.import_domain(domain)
+            edit.import_domain(self.model, domain)
         names, output = list(inputs), self.build.names.fresh(f"{walk.key(like)}_fused")
         while not names[-1]:
             names.pop()
@@ -172,10 +172,6 @@ class View:
         node = self._producers[value]
         node.output[list(node.output).index(value)] = self.build.names.fresh("replaced")
         return value
-
-    def import_domain(self, domain: str) -> None:
-        if not walk.opset(self.model, domain):
-            self.model.opset_import.append(helper.make_opsetid(domain, 1))
 
 
 def operand_orders(node: NodeProto) -> list[tuple[str, str]]:
