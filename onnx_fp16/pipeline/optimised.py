@@ -19,7 +19,7 @@ from onnx_fp16.pipeline.workspace import Workspace
 from onnx_fp16.precision.plan import Findings
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.tuning.overflow import findings_from_ranges
-from onnx_fp16.tuning.ranges import Range, measure_ranges
+from onnx_fp16.tuning.ranges import Origins, Range, Readings, take_readings
 from onnx_fp16.tuning.streams import StreamScales, find_stream_scales, rescale_streams
 from onnx_fp16.verification.judge import Judge
 
@@ -52,8 +52,17 @@ class Optimised:
         return [] if ranges is None else [step for step in inner if not any(p.value in ranges for p in step.writes)]
 
 
-def optimise(workspace: Workspace, source: Source, judge: Judge | None, without: Collection[str] = ()) -> Optimised:
-    """`without` names the rewrites to leave out. Without a judge, no model is run."""
+def optimise(
+    workspace: Workspace,
+    source: Source,
+    judge: Judge | None,
+    without: Collection[str],
+    known: dict[frozenset[str], Readings],
+) -> Optimised:
+    """`without` names the rewrites to leave out. Without a judge, no model is run.
+
+    `known` has what earlier calls measured, by the fusions that they left out. This call adds to it.
+    """
     graph = rewritten(workspace, source, without)
     config = workspace.config
     if not config.fp16:
@@ -66,11 +75,15 @@ def optimise(workspace: Workspace, source: Source, judge: Judge | None, without:
 
     may_rescale = config.converter == "native"
     with workspace.stage("ranges"):
-        ranges = measure_ranges(judge, graph.planner.flow)
+        left_out = frozenset(without) - {STREAM_SCALING}
+        readings = known[left_out] = take_readings(judge, graph.planner.flow, known.get(left_out))
+        ranges = readings.ranges(graph.planner.flow, judge.target)
         may_scale_streams = may_rescale and STREAM_SCALING not in without
         if may_scale_streams and (streams := find_stream_scales(graph.planner, ranges, workspace.scratch)).bits:
-            graph = with_streams_scaled(workspace, graph, streams)
-            ranges = measure_ranges(judge, graph.planner.flow)
+            graph, origins = with_streams_scaled(workspace, graph, streams)
+            flow = graph.planner.flow
+            readings = readings.carried_over(flow, origins, judge.target) or take_readings(judge, flow)
+            ranges = readings.ranges(flow, judge.target)
         return replace(graph, ranges=ranges, findings=findings_from_ranges(graph.planner, ranges, may_rescale))
 
 
@@ -103,12 +116,14 @@ def rewritten(workspace: Workspace, source: Source, without: Collection[str]) ->
     return Optimised(planner, changes, fused.counts, fused.declined, notes, None, StreamScales(), Findings())
 
 
-def with_streams_scaled(workspace: Workspace, graph: Optimised, streams: StreamScales) -> Optimised:
+def with_streams_scaled(workspace: Workspace, graph: Optimised, streams: StreamScales) -> tuple[Optimised, Origins]:
     old = graph.planner
-    return replace(
+    model, origins = rescale_streams(old, streams, workspace.scratch)
+    scaled = replace(
         graph,
-        planner=Planner(rescale_streams(old, streams, workspace.scratch), old.config, old.selection, workspace.target),
+        planner=Planner(model, old.config, old.selection, workspace.target),
         changes_by_pass=graph.changes_by_pass | {STREAM_SCALING: len(streams.bits)},
         notes=[*graph.notes, *streams.notes],
         streams=streams,
     )
+    return scaled, origins

@@ -99,7 +99,7 @@ def _graph(workspace: Workspace, source: Source, saved: GraphPlan) -> Optimised:
         return graph
     bits = {stream.value: stream.shift for stream in saved.streams}
     scales = StreamScales(frozenset(saved.large_values), bits, [stream.reason for stream in saved.streams])
-    return with_streams_scaled(workspace, graph, scales)
+    return with_streams_scaled(workspace, graph, scales)[0]
 
 
 def _decisions(planner: Planner, saved: GraphPlan, in_source: Collection[str]) -> Findings:

@@ -18,6 +18,7 @@ from onnx_fp16.report.text import rounded_up, share_text
 from onnx_fp16.tuning.bisection import BARELY, NO_WORSE
 from onnx_fp16.tuning.deadline import Deadline
 from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
+from onnx_fp16.tuning.ranges import Readings
 from onnx_fp16.tuning.repair import first_aid, repair
 from onnx_fp16.verification.comparison import Comparison
 from onnx_fp16.verification.holdout import count_rows
@@ -40,6 +41,7 @@ class Search:
         self._unrepaired: Candidate | None = None
         self._deadline = Deadline(workspace.config.time_limit)
         self._first_rewrites: list[str] = []
+        self._readings: dict[frozenset[str], Readings] = {}
         self.runs = 0
         """How many plans repair has tried."""
 
@@ -78,7 +80,7 @@ class Search:
     def with_more_rows(self, judge: Judge, candidate: Candidate, checked: Comparison) -> Candidate:
         """Go on from a candidate that has missed on rows which the judge now no longer holds out."""
         self._judge = judge.with_evidence(judge.evidence.for_search())
-        judge = self._judge.on(judge.backend.for_search)
+        judge = self._judge.on(self._judge.backend.for_search)
         start = candidate
         if not self.runs or not all(each.is_finite for each in checked.measurements):  # The ranges may now say more.
             start = self._planned(
@@ -219,7 +221,7 @@ class Search:
         return judge.with_evidence(replace(judge.evidence, samples=samples)) if self._made_rows else judge
 
     def _planned(self, judge: Judge | None, without: Sequence[str]) -> Candidate:
-        graph = optimise(self._workspace, self._source, judge, without)
+        graph = optimise(self._workspace, self._source, judge, without, self._readings)
         with self._workspace.stage("plan"):
             return Candidate(graph, graph.findings, graph.planner.plan(graph.findings))
 

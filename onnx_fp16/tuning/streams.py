@@ -32,7 +32,7 @@ from onnx_fp16.precision.planner import Planner
 from onnx_fp16.storage import tensors
 from onnx_fp16.storage.scratch import Scratch
 from onnx_fp16.tuning.overflow import HEADROOM, bits_over, linear_positions, peaks_without_masks
-from onnx_fp16.tuning.ranges import Range
+from onnx_fp16.tuning.ranges import Origins, Range
 
 _SPARE_BITS = 2
 _LEAST_WEIGHT = 2.0**-5  # The root mean square of a weight that can be divided without losing digits.
@@ -99,8 +99,8 @@ def find_stream_scales(planner: Planner, ranges: Mapping[str, Range], scratch: S
     return StreamScales(frozenset(large), scales, notes) if scales else StreamScales()
 
 
-def rescale_streams(planner: Planner, scales: StreamScales, scratch: Scratch) -> ModelProto:
-    """A copy of the planner's model with those streams scaled down."""
+def rescale_streams(planner: Planner, scales: StreamScales, scratch: Scratch) -> tuple[ModelProto, Origins]:
+    """A copy of the planner's model with those streams scaled down, and what each of its new values stands for."""
     finder = _Finder(planner, set(scales.large), scratch)
     rewriter = _Rewriter(Flow(edit.copy(planner.flow.model)), scratch)
     for start, bits in scales.bits.items():
@@ -108,7 +108,7 @@ def rescale_streams(planner: Planner, scales: StreamScales, scratch: Scratch) ->
         if stream is None:
             raise InputError(f"The plan scales a stream at {start!r}, but the graph has none there that can be scaled.")
         rewriter.rewrite(stream, bits)
-    return rewriter.finish()
+    return rewriter.finish(), rewriter.origins
 
 
 class _Finder:
@@ -261,11 +261,12 @@ class _Rewriter:
         self.renames: dict[str, str] = {}
         self.factors: set[str] = set()
         self.made: dict[tuple[str, int], str] = {}
+        self.origins: dict[str, tuple[str, float]] = {}
 
     def rewrite(self, stream: _Stream, bits: int) -> None:
         # Scaled values get new names, so that nothing takes them for the reference's.
         for value in sorted(stream.values):
-            self.made[value, bits] = self.build.names.fresh(f"{value}_scaled")
+            self.made[value, bits] = self._new_name(value, bits)
         for found, positions in stream.steps.items():
             node = self.steps[found.key].node
             for at in set(positions):
@@ -274,12 +275,14 @@ class _Rewriter:
             if 0 in positions and (found.op in _NORMS or found.op in _SKIP_NORMS):
                 default = 1e-12 if found.op in _SKIP_NORMS else 1e-5
                 edit.set_attribute(node, "epsilon", walk.attribute(node, "epsilon", default) / 4**bits)
+                if found.op in _NORMS:
+                    del node.output[1:]  # Nothing reads its statistics, which are now those of the scaled value.
             node.output[:] = [self.made[name, bits] if name in stream.values else name for name in node.output]
         for norm in stream.spelled_out:
             guard = self.steps[walk.key(norm.guard)].node
             epsilon_at = int(guard.input[0] == norm.mean.output[0])
             guard.input[epsilon_at] = self._scaled(guard.input[epsilon_at], 2 * bits)
-            self.renames |= {name: self.build.names.fresh(f"{name}_scaled") for name in self._statistics(norm)}
+            self.renames |= {name: self._new_name(name, power * bits) for name, power in self._statistics(norm).items()}
         for value in sorted(stream.values):  # For any step that still needs a small value as it was.
             self._multiply(self.made[value, bits], 2.0**bits, value, beside=value)
             for reader in self.flow.readers.get(value, ()):
@@ -294,13 +297,21 @@ class _Rewriter:
         self.scratch.settle(model)
         return model
 
-    def _statistics(self, norm: norms.RmsDivision) -> list[str]:
-        """The values from the square up to the divisor."""
-        return [step.key for step in self.flow.upstream([norm.divisor], lambda step: norm.value not in step.outputs)]
+    def _new_name(self, value: str, bits: int) -> str:
+        name = self.build.names.fresh(f"{value}_scaled")
+        self.origins[name] = (value, 2.0**-bits)
+        return name
+
+    def _statistics(self, norm: norms.RmsDivision) -> dict[str, int]:
+        """The values from the square up to the divisor, each with the power of the stream that it grows with."""
+        steps = self.flow.upstream([norm.divisor], lambda step: norm.value not in step.outputs)
+        powers = {step.key: 0 if self.flow.is_constant(step.key) else 1 for step in steps}
+        powers |= dict.fromkeys((norm.mean.input[0], norm.mean.output[0], norm.guard.output[0]), 2)
+        return powers | {norm.divisor: -1 if norm.is_inverse else 1}
 
     def _scaled(self, value: str, bits: int) -> str:
         if (value, bits) not in self.made:
-            name = self.made[value, bits] = self.build.names.fresh(f"{value}_scaled")
+            name = self.made[value, bits] = self._new_name(value, bits)
             stored = self.flow.stored.get(value)
             if stored and stored.is_fixed:
                 tensor = edit.copy(stored.tensor)

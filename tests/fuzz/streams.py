@@ -37,7 +37,12 @@ def normalised(s, x, level):
     if kind == "instance":
         return s("InstanceNormalization", x, s.noise(2), s.noise(2), epsilon=epsilon)
     if kind == "spelled out":
-        return s("Div", x, s("Sqrt", s("Add", s.along("ReduceMean", s("Mul", x, x), 2), epsilon)))
+        guarded = s("Add", s.along("ReduceMean", s("Mul", x, x), 2), epsilon)
+        return s.one_of(
+            lambda: s("Div", x, s("Sqrt", guarded)),
+            lambda: s("Mul", x, s("Reciprocal", s("Sqrt", guarded))),
+            lambda: s("Mul", x, s("Pow", guarded, -0.5)),
+        )()
     result, mean, inverse = s("LayerNormalization", x, s.noise(6), s.noise(6), epsilon=epsilon, results=3)
     if kind == "statistics":
         s.returns(s.one_of(lambda: mean, lambda: s("Mul", inverse, level))(), 3)

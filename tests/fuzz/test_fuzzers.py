@@ -97,9 +97,15 @@ def test_a_scaled_stream_changes_no_answer(tmp_path):
 
     def check(model, answers):
         planner = Planner(canonicalise(load(model, scratch)).model, OptimizationConfig(), Selection(), CUDA)
-        scales = find_stream_scales(planner, ranges_of(model, answers[0][0]), scratch)
-        write(rescale_streams(planner, scales, scratch), tmp_path / "scaled.onnx")
-        assert_same_answers(onnx.load(tmp_path / "scaled.onnx"), answers)
+        before = ranges_of(model, answers[0][0])
+        scales = find_stream_scales(planner, before, scratch)
+        scaled, origins = rescale_streams(planner, scales, scratch)
+        write(scaled, tmp_path / "scaled.onnx")
+        assert_same_answers(scaled := onnx.load(tmp_path / "scaled.onnx"), answers)
+        for name, found in ranges_of(scaled, answers[0][0]).items():  # The search counts on these without a run.
+            old, factor = origins.get(name, (name, 1))
+            if old in before:
+                assert found.peak == pytest.approx(before[old].peak * factor, rel=1e-4, abs=0), name
         return ["scaled"] * bool(scales.bits)
 
     assert fuzz(streams.case, check)["scaled"] > len(SEEDS) / 5

@@ -98,3 +98,22 @@ def test_probes_find_the_token_that_the_samples_lack(convert):
     source = parse(text, words=words)
     model, _ = convert(source, {"input_ids": np.int64([[40, 41]])}, repair=False)
     assert verify(source, model, SIMULATED, samples={"input_ids": np.int64([[3, 41]])}).verdict == "passed"
+
+
+def test_no_sample_is_measured_twice_when_a_stream_is_scaled_or_held_out_rows_join(convert, monkeypatch):
+    read = []
+    monkeypatch.setattr("onnx_fp16.tuning.ranges.advance", lambda *_: read.append(1))
+    text = """(float[N,48] x) => (float[N,48] y, float[N,48] z) {
+        a = MatMul(x, w) b = MatMul(x, v) stream = Add(a, b) y = LayerNormalization(stream, gain)
+        angle = MatMul(x, u) z = Sin(angle) }"""
+    source = parse(text, w=matrix() * 2e4, v=matrix(seed=2) * 2e4, u=matrix(seed=3), gain=np.ones(48, np.float32))
+    opened = 0
+    for loud in range(4):
+        read.clear()
+        samples = [{"x": normal(1, 48, seed=at) * (100 if at == loud else 1)} for at in range(16)]
+        _, report = convert(source, samples, probes=False)
+        unseen = report.unseen.rows if report.unseen else 0
+        assert report.optimizations["rescale_streams"] == 1
+        assert 8 <= len(read) <= 16 - unseen
+        opened += len(read) > 8
+    assert opened

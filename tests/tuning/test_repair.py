@@ -141,9 +141,9 @@ def test_a_costly_model_is_searched_on_single_rows_of_its_batches(convert):
 
 def test_a_scaled_stream_is_given_up_if_no_repair_mends_what_it_does(convert, monkeypatch):
     def wrongly(*arguments):
-        model = rescale_streams(*arguments)
+        model, origins = rescale_streams(*arguments)
         nodes(model, "Add")[0].op_type = "Sub"
-        return model
+        return model, origins
 
     monkeypatch.setattr("onnx_fp16.pipeline.optimised.rescale_streams", wrongly)
     text = """(float[N,48] x) => (float[N,48] y) {

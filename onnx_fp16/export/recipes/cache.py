@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from transformers import DynamicCache
+from transformers import DynamicCache, DynamicLayer
 
 from onnx_fp16.errors import InputError
 from onnx_fp16.export.axes import BATCH
@@ -30,10 +30,12 @@ def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
 def unflatten(feed: Tensors, part: str = "") -> DynamicCache:
     """The cache in `feed`. It keeps every token, even where a sliding window masks the old ones."""
     cache = DynamicCache()
-    layer = 0
-    while (key := f"{PAST}.{layer}{part}.key") in feed:
-        cache.update(feed[key], feed[f"{PAST}.{layer}{part}.value"], layer)
-        layer += 1
+    while (key := f"{PAST}.{len(cache.layers)}{part}.key") in feed:
+        # `cache.update` would join each tensor to an empty one, which takes a fifth of the time of a trace.
+        layer, keys, values = DynamicLayer(), feed[key], feed[f"{PAST}.{len(cache.layers)}{part}.value"]
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+        cache.layers.append(layer)
     return cache
 
 

@@ -27,6 +27,8 @@ class RmsDivision:
     epsilon: float
     reads: int
     """How often the value is read to square it."""
+    is_inverse: bool
+    """Whether the divisor is one over the root, so that the value is multiplied by it."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,13 @@ def _replace(view: View, norm: Norm, op: str) -> bool:
 
 def rms_division(view: View, node: NodeProto) -> RmsDivision | None:
     """The match that ends in this node, if the node divides a value by the root of its mean square."""
+    is_inverse = node.op_type == "Mul"
     for value, divisor in operand_orders(node):
-        guard = view.inner(_under_root(view, divisor, inverse=node.op_type == "Mul"), "Add")
+        guard = view.inner(_under_root(view, divisor, is_inverse), "Add")
         variance, epsilon = view.with_scalar(guard) or ("", 0.0)
         mean = view.inner(variance, "ReduceMean")
         if guard is not None and mean is not None and (reads := _square_reads(view, mean.input[0], value)):
-            return RmsDivision(value, divisor, mean, guard, epsilon, reads)
+            return RmsDivision(value, divisor, mean, guard, epsilon, reads, is_inverse)
     return None
 
 
