@@ -22,8 +22,11 @@ test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Every one of onnx's node tests, 1,000 damaged files and 1,000 graphs of each fuzzer, where `test` runs a seeded share.
+# Then the exports that take too long for `test`.
+test-all: EXTRAS = export
 test-all: install
 	ONNX_FP16_ALL_CASES=1 $(BIN)/pytest --capture no --quiet tests/conformance tests/fuzz
+	$(BIN)/pytest --numprocesses 2 --no-skips -m slow tests/export
 
 # On a machine with an NVIDIA GPU. Once the environment and the models are there, it needs no network.
 test-gpu:

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import sys
 
@@ -6,6 +7,8 @@ import pytest
 
 from onnx_fp16 import OptimizationConfig, optimize
 from onnx_fp16.cli import main
+
+gc.set_threshold(100_000)  # As the command does. With torch loaded, each full collection takes long.
 
 
 def pytest_addoption(parser):

@@ -12,6 +12,11 @@ from tests.export.helpers import axes, distance, run
 from tests.export.tiny_models import torch, transformers
 
 RANDOM = np.random.default_rng(5)
+SLOW_TO_TRACE = ("Detr", "Segformer", "DepthAnything", "Switch", "GptOss")
+
+
+def cases(architectures):
+    return [pytest.param(name, marks=[pytest.mark.slow] * name.startswith(SLOW_TO_TRACE)) for name in architectures]
 
 
 def converted(tmp_path, architecture, settings):
@@ -38,7 +43,7 @@ def unseen_feed(inputs):
     return feed
 
 
-@pytest.mark.parametrize("architecture", ONE_PASS)
+@pytest.mark.parametrize("architecture", cases(ONE_PASS))
 def test_a_model_that_runs_once_needs_no_recipe(tmp_path, architecture):
     settings, outputs, takes_any_size = ONE_PASS[architecture]
     model, _ = converted(tmp_path, architecture, settings)
@@ -55,7 +60,7 @@ def test_a_model_that_runs_once_needs_no_recipe(tmp_path, architecture):
         assert distance(actual, expected[name]) < 2e-2
 
 
-@pytest.mark.parametrize("architecture", MIXTURES)
+@pytest.mark.parametrize("architecture", cases(MIXTURES))
 def test_a_mixture_of_experts_converts(tmp_path, architecture):
     _, report = converted(tmp_path, architecture, MIXTURES[architecture])
     assert all("The fp32 export is within" in graph.notes[0] for graph in report.graphs.values())

@@ -59,7 +59,9 @@ def traces(monkeypatch):
     return saved
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * ("sliding" in name)) for name in FAMILIES]
+)
 def test_a_checkpoint_converts_from_its_shards_in_one_trace(tmp_path, as_if_large, traces, monkeypatch, family):
     source = sharded(tmp_path / "source", *FAMILIES[family])
     (report,) = optimize(source, tmp_path / "out", OptimizationConfig(probes=False)).graphs.values()

@@ -32,6 +32,7 @@ def test_minilm_is_half_the_size_and_embeds_as_encode_does(output_dtype, tmp_pat
     assert cosines(embeddings, model.encode(TEXTS)).min() >= 0.9999
 
 
+@pytest.mark.slow
 def test_distilgpt2_decodes_torchs_tokens(tmp_path):
     name = "distilbert/distilgpt2"
     optimize(name, tmp_path)
