@@ -7,7 +7,6 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnx_fp16.graph import edit, walk
 from onnx_fp16.graph.order import sort_scopes
 from onnx_fp16.graph.passes.dead import prune
-from onnx_fp16.graph.types import FLOAT, infer_types
 from onnx_fp16.storage import tensors
 
 Widened = tuple[str, str, int, list[int], bool]
@@ -56,14 +55,23 @@ def multiply_without_transposing(model: ModelProto) -> None:
     """onnxruntime would transpose a matrix anew in each run, which for one token takes far longer than the product."""
     swaps = [node for node in walk.nodes(model.graph) if walk.op(node) == "Transpose"]
     sources = {node.output[0]: node.input[0] for node in swaps if walk.attribute(node, "perm") == [1, 0]}
-    products = [node for node in walk.nodes(model.graph) if walk.op(node) == "MatMul" and node.input[1] in sources]
-    types = infer_types(model) if products else {}
-    bypassed = set()
-    for node in products:
-        if types.get(node.output[0]) == FLOAT:
+    bypassed, in_fp32 = set(), _stored_or_widened(model) if sources else set()
+    for node in walk.nodes(model.graph):
+        if walk.op(node) == "MatMul" and sources.get(node.input[1]) in in_fp32:
             bypassed.add(node.input[1])
             edit.become(node, "FusedMatMul", [node.input[0], sources[node.input[1]]], transB=1)
             node.domain = "com.microsoft"
     if bypassed:
         edit.import_domain(model, "com.microsoft")
         prune(model, only=bypassed)
+
+
+def _stored_or_widened(model: ModelProto) -> set[str]:
+    """The fp32 values that may be weights. Inferring the types of all values would take far longer."""
+    stored = (tensor for graph in walk.graphs(model.graph) for tensor in graph.initializer)
+    casts = (node for node in walk.nodes(model.graph) if walk.op(node) == "Cast")
+    return {
+        *(tensor.name for tensor in stored if tensor.data_type == TensorProto.FLOAT),
+        *(value.name for value in model.graph.input if value.type.tensor_type.elem_type == TensorProto.FLOAT),
+        *(node.output[0] for node in casts if walk.attribute(node, "to") == TensorProto.FLOAT),
+    }
