@@ -27,6 +27,7 @@ from onnx_fp16.precision.widen import widen
 from onnx_fp16.report.data import Quantisation
 from onnx_fp16.runtime.backends import Backend
 from onnx_fp16.runtime.custom_operators import declare_outputs
+from onnx_fp16.runtime.external import refuse_other_than_tensors
 from onnx_fp16.samples.given import SampleSource, named_paths, read_samples
 from onnx_fp16.samples.lazy_feeds import Origin
 from onnx_fp16.samples.on_disk import OnDisk
@@ -112,6 +113,8 @@ def prepared(workspace: Workspace, source: Source, samples: SampleSource | None)
         if config.op_libraries:
             declare_outputs(model, config.op_libraries)
         canonical = replace(canonical, model=model, types=infer_types(model))
+    if config.runner:
+        refuse_other_than_tensors(canonical.model)
     feeds, files = [], list(source.sample_files)
     recipes = Recipes.of_file(source.loaded, lambda: Flow(canonical.model), config)
     for given in () if samples is None else read_samples(samples, canonical.model, recipes, unused_inputs):

@@ -83,6 +83,15 @@ class ExternalRunner:
         return last_words
 
 
+def refuse_other_than_tensors(model: onnx.ModelProto) -> None:
+    """Feeds and outputs travel as .npz files, which hold no sequence, map or optional."""
+    kinds = (("input", model.graph.input, ""), ("output", model.graph.output, " --keep-output can drop it."))
+    for kind, values, advice in kinds:
+        for value in values:
+            if value.type.WhichOneof("value") not in ("tensor_type", None):
+                raise InputError(f"A runner takes only tensors, and the {kind} {value.name!r} is none.{advice}")
+
+
 def _copied(model: Loaded, folder: Path) -> Path:
     """A runner gets a copy, so that it can neither change the checked file nor take the files beside it along."""
     assert model.path
@@ -98,11 +107,7 @@ def _copied(model: Loaded, folder: Path) -> Path:
 
 
 def _save(feed: Feed, path: Path) -> str:
-    arrays = {}
-    for name, value in feed.items():
-        if not isinstance(value, np.ndarray | np.generic):
-            raise InputError(f"A runner takes only tensors, and the input {name!r} is none.")
-        arrays[name] = np.asarray(value).astype(str) if value.dtype == object else value
+    arrays = {name: np.asarray(value).astype(str) if value.dtype == object else value for name, value in feed.items()}
     with zipfile.ZipFile(path, "w") as archive:  # numpy.savez cannot store an input that is named "file".
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

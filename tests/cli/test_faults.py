@@ -121,3 +121,11 @@ def test_a_shape_that_doubles_forty_times_is_not_computed(convert):
     model = parse(f"(float[N] x) => (int64[?] y) {{ c0 = Shape(x) {doublings} y = Abs(c40) }}")
     converted, _ = convert(model, verify=False)
     assert converted.ByteSize() < 10_000
+
+
+@pytest.mark.parametrize("asked", ["", "1"])
+def test_a_fault_of_our_own_shows_its_traceback_only_on_request(cli, monkeypatch, asked):
+    monkeypatch.setattr("onnx_fp16.pipeline.stages.apply", lambda *_: 1 / 0)
+    monkeypatch.setenv("ONNX_FP16_TRACEBACK", asked)
+    status, _, errors = cli("optimize", "model.onnx", "-o", "out.onnx", "--no-verify")
+    assert (status, "itself went wrong" in errors, "Traceback" in errors) == (2, True, bool(asked))

@@ -65,3 +65,18 @@ def test_a_waveform_is_scored_by_it():
     model = parse("(float[N,1,T] x) => (float[N,1,T] y) { y = Conv<pads=[1,1]>(x, w) }", w=normal(1, 1, 3))
     (name, score), *others = evaluate(model, {"x": normal(2, 1, 4000)}).metrics.items()
     assert (name, others, 0 < score["fp16"] < 0.1) == ("mel_distance", [], True)
+
+
+def test_the_bands_of_the_mel_distance_follow_the_rate():
+    model = parse("(float[N,1,T] x) => (float[N,1,T] y) { y = Conv<pads=[1,1]>(x, w) }", w=normal(1, 1, 3))
+    names = ["mel_distance", "mel_distance@22050", "mel_distance@8000"]
+    scores = evaluate(model, {"x": normal(2, 1, 4000)}, metrics=names).metrics
+    usual, named, other = (scores[name]["fp16"] for name in names)
+    assert usual == named != other
+
+
+def test_another_output_can_be_scored():
+    model = parse("(float[N,8] x) => (float[N,1] a, float[N,1] b) { a = MatMul(x, w) b = Neg(a) }", w=normal(8, 1))
+    data, config = {"x": X, "labels": -X @ normal(8, 1)}, OptimizationConfig(fp16=False)
+    r2 = [evaluate(model, data, config, metrics="r2", output_name=name).metrics["r2"]["fp32"] for name in "ab"]
+    assert r2[0] < 0 and r2[1] == pytest.approx(1)

@@ -44,6 +44,15 @@ def test_a_ctc_model_is_decoded_and_its_error_rates_are_counted():
         evaluate("model", "data", SIMULATED)
 
 
+def test_a_clip_that_is_longer_than_the_model_hears_is_transcribed_in_equal_parts(monkeypatch):
+    ctc_folder(Path("model"))
+    monkeypatch.setattr("onnx_fp16.samples.preprocessing.Preprocessor.audio_window", 3200)
+    soundfile.write("data/long.wav", np.repeat([2, 0, 3, 3, 0, 2], 800) / 10, 16000)
+    Path("data/metadata.csv").write_text("file_name,transcription\nlong.wav,ab ba\n")
+    result = evaluate("model", "data", SIMULATED)
+    assert figures(result) == {"wer": 0, "cer": 0} and any("in parts" in note for note in result.notes)
+
+
 def test_generated_text_is_that_of_transformers_from_a_folder_of_two_graphs():
     widths = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 2, "num_layers": 1, "num_decoder_layers": 1}
     settings = tiny_models.TOKENS | widths | {"decoder_start_token_id": 0}
@@ -159,7 +168,8 @@ def test_boxes_match_only_within_their_class():
     assert matched_overlaps(first, second) == [0.8]
 
 
-def test_documents_are_ranked_for_each_query():
+@pytest.mark.parametrize("data", ["pairs.csv", "data"])
+def test_documents_are_ranked_for_each_query(data):
     """The model counts letters, so a query finds the document with its letter first."""
     tiny_models.tokenizer().save_pretrained("model")
     table = np.eye(len(tiny_models.VOCABULARY), dtype=np.float32)
@@ -168,7 +178,12 @@ def test_documents_are_ranked_for_each_query():
     save(parse(text, table=table), "model/model.onnx")
     rows = ["query,document,relevance", "a,a a b,1", "a,c c c,0", "c,c d,1"]
     Path("pairs.csv").write_text("\n".join(rows))
+    for name, texts in {"queries": ["a", "c"], "corpus": ["a a b", "c c c", "c d"]}.items():  # BEIR's layout.
+        lines = (json.dumps({"_id": str(at), "text": text}) for at, text in enumerate(texts))
+        Path(f"data/{name}.jsonl").write_text("\n".join(lines))
+    Path("data/qrels").mkdir()
+    Path("data/qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\n0\t0\t1\n0\t1\t0\n1\t2\t1\n")
 
-    result = evaluate("model", "pairs.csv", SIMULATED, metrics=["ndcg@10", "recall@1"])
+    result = evaluate("model", data, SIMULATED, metrics=["ndcg@10", "recall@1"])
 
     assert figures(result, "fp16") == pytest.approx({"ndcg@10": (1 + 1 / np.log2(3)) / 2, "recall@1": 0.5})

@@ -2,10 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from onnx_fp16 import InputError, OptimizationConfig, VerificationError, optimize
+from onnx_fp16.samples.graph_file import GraphFile
 from tests.export import tiny_models
+from tests.kit import normal
 
 OWN_CODE = """
 import pathlib
@@ -75,3 +78,23 @@ def test_an_index_that_points_to_a_pickle_is_refused(tmp_path):
 
     with pytest.raises(InputError, match=r"shard.bin, a pickle"):
         optimize(source, tmp_path / "out")
+
+
+class BranchesOnItsSize(tiny_models.torch.nn.Module):
+    def forward(self, pixel_values):
+        return pixel_values * (2 if pixel_values.shape[-1] > 60 else 3)
+
+
+def test_a_model_that_branches_on_the_size_of_its_picture_gets_a_fixed_one(tmp_path):
+    from onnx_fp16.export.saving import save_graph
+    from onnx_fp16.export.sizes import trace_with_free_picture
+    from onnx_fp16.export.tracing import Computation
+
+    module, example = BranchesOnItsSize(), {"pixel_values": normal(2, 3, 32, 32)}
+    computation = Computation(module, lambda feed: {"y": module(**feed)})
+    exported = trace_with_free_picture(computation, example, {"pixel_values": {0: "batch_size"}}, "pixel_values")
+    with pytest.warns(match="one height and width only"):
+        save_graph(exported, tmp_path / "model.onnx", None)
+    graph = GraphFile(tmp_path / "model.onnx")
+    assert graph.shape("pixel_values") == ["batch_size", 3, 32, 32]
+    np.testing.assert_allclose(graph.run(example)["y"], example["pixel_values"] * 3)

@@ -191,3 +191,9 @@ def test_a_folder_without_a_usable_model_is_explained(name, content, message, tm
 def test_a_sample_that_fits_no_graph_is_refused(source, out):
     with pytest.raises(InputError, match=r"fits no graph: model.onnx takes input_ids"):
         optimize(source, out, samples=[{"tokens": np.ones((1, 2), np.int64)}])
+
+
+@pytest.mark.parametrize(("settings", "name"), [({"fp16": False}, "model"), ({"half_type": "bfloat16"}, "model_bf16")])
+def test_a_graphs_name_tells_its_type(source, tmp_path, settings, name):
+    report = optimize(source, tmp_path / "out", OptimizationConfig(provider="simulated", **settings))
+    assert list(report.graphs) == [f"onnx/{name}.onnx"]

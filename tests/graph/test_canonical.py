@@ -77,3 +77,17 @@ def test_what_describes_the_model_is_preserved(convert):
     for whole in (model, source):
         whole.ClearField("graph")
     assert model == source
+
+
+def test_functions_that_multiply_beyond_the_limit_are_refused(convert):
+    header = '<domain: "local", opset_import: ["": 17, "local": 1]>'
+    doubling = [f"{header} F{at} (a) => (c) {{ b = local.F{at + 1}(a) c = local.F{at + 1}(b) }}" for at in range(23)]
+    text = "(float[2] x) => (float[2] y) { y = local.F0(x) }" + " ".join(doubling) + header
+    with pytest.raises(InputError, match="5,000,000"):
+        convert(parse(text + "F23 (a) => (c) { c = Neg(a) }", domains=["local"]), verify=False)
+
+
+@pytest.mark.parametrize("opset", [6, onnx.defs.onnx_opset_version() + 1])
+def test_an_opset_outside_the_stated_range_is_refused(convert, opset):
+    with pytest.raises(InputError, match=f"opset is {opset}"):
+        convert(parse("(float[2] x) => (float[2] y) { y = Neg(x) }", opset), verify=False)

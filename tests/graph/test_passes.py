@@ -110,3 +110,18 @@ def test_only_a_step_that_changes_nothing_is_bypassed(optimised, step, is_idle):
         stride=[2],
     )
     assert (ops(model) == ["Tanh"]) == is_idle
+
+
+def test_rotary_angles_become_a_mul_which_tf32_does_not_round(optimised):
+    text = """(float[B,T] x) => (float[B,8,T] y) {
+        places = Unsqueeze(x, one) angles = MatMul(frequencies, places) y = Sin(angles) }"""
+    assert ops(optimised(text, one=[1], frequencies=normal(1, 8, 1))) == ["Unsqueeze", "Mul", "Sin"]
+
+
+@pytest.mark.parametrize("settings", [{"target": "webgpu"}, {"half_type": "bfloat16"}])
+def test_level_2_adds_no_operator_for_a_browser_or_in_bfloat16(convert, settings):
+    text = "(float[N,4,48] x) => (float[N,4,48] y) { h = MatMul(x, w) s = Add(h, x) y = LayerNormalization(s, gain, gain) }"
+    source = parse(text, w=matrix(), gain=normal(48))
+    for own, fuses in (({}, True), (settings, False)):
+        model, _ = convert(source, optimization_level=2, verify=False, **own)
+        assert any(node.domain for node in nodes(model)) == fuses

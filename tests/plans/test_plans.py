@@ -151,3 +151,13 @@ def test_a_plan_holds_whether_or_not_two_weights_are_equal(convert, tmp_path, fi
     convert(two_heads(first), [FEED], save_plan=tmp_path / "plan.json")
     converted, report = convert(two_heads(second), [FEED], plan=tmp_path / "plan.json")
     assert (report.verdict, set(runs_in(converted, "Exp"))) == ("passed", {"float"})
+
+
+def test_a_plan_is_saved_only_if_the_model_is_written(tmp_path):
+    settings = {"provider": "simulated", "repair": False, "save_plan": tmp_path / "plan.json"}
+    for keep_failed in (False, True):
+        with pytest.raises(VerificationError):
+            optimize(
+                model(), tmp_path / "out.onnx", OptimizationConfig(keep_failed=keep_failed, **settings), samples=FEED
+            )
+        assert (tmp_path / "plan.json").exists() == (tmp_path / "out.onnx").exists() == keep_failed

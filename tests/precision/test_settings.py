@@ -152,3 +152,30 @@ def test_compute_weights_and_outputs_are_independent(convert, fp16, weights, out
 def test_a_tolerance_for_no_output_is_bad_input(convert):
     with pytest.raises(InputError, match="no output matches 'yy'. Did you mean 'y'"):
         convert(*dense(), output_tolerances={"yy": 1e-5})
+
+
+def test_an_operator_is_listed_in_any_letter_case_and_an_if_with_all_inside_it(convert):
+    source = parse(
+        """(float[N,48] x, bool yes) => (float[N,48] y) {
+            t = Tanh(x)
+            h = MatMul(t, w)
+            [choice] y = If(yes) <then_branch = a () => (float[N,48] p) { [inner] p = MatMul(h, v) },
+                                  else_branch = b () => (float[N,48] q) { q = Neg(h) }> }""",
+        w=matrix(),
+        v=matrix(seed=2),
+    )
+    model, _ = convert(source, verify=False, op_block_list=["TANH"], node_block_list=["choice"])
+    assert runs_in(model, "Tanh") + runs_in(model, "inner") == ["float", "float"]
+    assert (stored(model)["w"].dtype, stored(model)["v"].dtype) == (np.float16, np.float32)
+
+
+def test_a_half_size_file_for_cpus_widens_only_the_rows_that_it_looks_up(convert):
+    source = parse("(int64[N] ids) => (float[N,48] y) { y = Gather(table, ids) }", table=normal(500, 48))
+    model, _ = convert(source, fp16=False, weights_precision="float16")
+    assert ([node.op_type for node in nodes(model)], runs_in(model, "Gather")) == (["Gather", "Cast"], ["float16"])
+
+
+@pytest.mark.parametrize("settings", [{"target": "webgpu"}, {"half_type": "bfloat16"}])
+def test_onnxconverter_common_serves_only_float16_on_cuda(convert, settings):
+    with pytest.raises(InputError, match="onnxconverter-common"):
+        convert(*dense(), converter="onnxconverter-common", **settings)

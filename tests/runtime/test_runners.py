@@ -12,7 +12,7 @@ import pytest
 from onnx_fp16 import InputError, OptimizationConfig, optimize
 from onnx_fp16.runtime import engine
 from onnx_fp16.testing import assert_outputs_close
-from tests.kit import dense, normal, parse, runs_in, save
+from tests.kit import dense, matrix, normal, parse, runs_in, save
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "runners"
 RUNNER = """
@@ -171,3 +171,20 @@ def test_a_real_engine_agrees_with_the_simulation(convert):
     _, report = convert(*dense(), target="tensorrt", provider="auto")
     assert (report.method, report.warnings) == ("tensorrt", [])
     assert not any("disagrees" in note for note in report.notes)
+
+
+def test_without_repair_no_safer_plan_is_tried(optimize_with, runner, tmp_path):
+    status, _, _ = optimize_with("--no-repair", "--runner", runner("if 'Tanh' in in_half: y = -y"))
+    assert (status, len((tmp_path / "calls").read_text().splitlines())) == (1, 1)
+
+
+def test_a_runner_gets_the_references_random_numbers(convert, runner):
+    text = "(float[N,48] x) => (float[N,48] y) { noise = RandomNormalLike(x) h = Add(x, noise) y = MatMul(h, w) }"
+    converted, report = convert(parse(text, w=matrix()), [{"x": normal(rows, 48)} for rows in (2, 3)], runner=runner())
+    assert (report.method, report.fp16_flop_share, len(runs_in(converted, "RandomNormalLike"))) == ("runner", 1, 1)
+
+
+def test_a_runner_takes_only_tensors(convert, runner):
+    source = parse("(float[N,48] x) => (seq(float[N,48]) y) { h = MatMul(x, w) y = SequenceConstruct(h) }", w=matrix())
+    with pytest.raises(InputError, match="the output 'y' is none"):
+        convert(source, dense()[1], runner=runner())

@@ -1,6 +1,7 @@
 """Which probes are made from the samples."""
 
 import numpy as np
+import pytest
 
 from onnx_fp16.graph.flow import Flow
 from onnx_fp16.interface import Interface
@@ -69,3 +70,23 @@ def test_a_probe_on_which_fp32_gives_only_its_own_rounding_errors_costs_no_weigh
     model = parse(text, 17, w=normal(32, 32) / 32**0.5, offset=np.float32(60))
     _, report = convert(model, [{"x": normal(8, 32, seed=1)}])
     assert (report.verdict, report.fp16_flop_share) == ("passed", 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "levels"),
+    [
+        ((1, 500), "y = Tanh(x)", {0.001, 0.03, 4}),
+        ((1, 500), "y = LpNormalization(x)", {0.001, 0.03, 4, 1000}),
+        ((1, 80, 100), "y = Tanh(x)", {0.25, 4}),
+    ],
+)
+def test_the_levels_follow_the_kind_of_signal(shape, body, levels):
+    model = parse(f"(float{list(shape)} x) => (float{list(shape)} y) {{ {body} }}")
+    assert set(probes(model, {"x": normal(*shape)})) == levels
+
+
+def test_positions_that_no_table_limits_are_moved_on_by_30000():
+    text = """(int64[B,T] input_ids, int64[B,T] position_ids) => (float[B,T] y) {
+        e = Gather(words, input_ids) p = Cast<to=1>(position_ids) s = Sin(p) y = Mul(e, s) }"""
+    feed = {"input_ids": np.arange(8)[None], "position_ids": np.arange(8)[None]}
+    assert probes(parse(text, words=normal(100)), feed)["up to 30,007"]["position_ids"].min() == 30_000

@@ -181,3 +181,30 @@ def test_a_file_named_after_the_graph_follows_it(tmp_path):
     )
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["small.onnx", "small.onnx.json"]
     assert (tmp_path / "out" / "small.onnx.json").read_text() == '{"rate": 22050}'
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "webp", "bmp", "gif", "tiff"])
+def test_each_format_of_image(tmp_path, suffix):
+    Image.new("RGB", (8, 8), (255, 51, 0)).save(tmp_path / f"photo.{suffix}")
+    (feed,) = feeds(takes("float[N,3,H,W]"), tmp_path, preprocess="unit")
+    np.testing.assert_allclose(feed["x"].mean((0, 2, 3)), [1, 0.2, 0], atol=0.02)
+
+
+def test_an_image_of_floats_is_refused(tmp_path):
+    Image.fromarray(np.abs(normal(8, 8))).save(tmp_path / "depth.tiff")
+    with pytest.raises(InputError, match=r"depth\.tiff"):
+        feeds(takes("float[N,3,H,W]"), tmp_path, preprocess="unit")
+
+
+@pytest.mark.parametrize("suffix", ["flac", "ogg", "mp3"])
+def test_each_format_of_sound(tmp_path, suffix):
+    soundfile = pytest.importorskip("soundfile", reason="needs the export extra")
+    soundfile.write(tmp_path / f"tone.{suffix}", 0.5 * np.sin(np.arange(16000) / 8), 16000)
+    (feed,) = feeds(takes("float[1,T]"), tmp_path, preprocess="unit")
+    assert feed["x"].std() == pytest.approx(0.5 / np.sqrt(2), rel=0.1)
+
+
+def test_a_long_sound_gives_a_model_of_fixed_length_eight_windows(tmp_path):
+    soundfile = pytest.importorskip("soundfile", reason="needs the export extra")
+    soundfile.write(tmp_path / "long.wav", normal(5000, scale=0.1), 8000)
+    assert len(feeds(takes("float[1,100]"), tmp_path, preprocess="unit")) == 8

@@ -120,3 +120,8 @@ def test_images_come_on_each_usual_scale_unless_the_model_gives_nan_there(conver
     _, report = convert(parse("(float[1,3,32,32] x) => (float[1,3,32,32] y) { e = Add(x, one) y = Sqrt(e) }", one=1.05))
     assert {row.sample.partition(" from ")[2] for row in report.worst_rows} == {"0 to 1", "-1 to 1", "0 to 255"}
     assert "samples with 'x' from -2 to 2.5" in [each.name for each in report.dropped]
+
+
+def test_an_axis_without_a_name_is_fixed_by_its_input_and_its_number():
+    model = parse("(float[?,3,?] x) => (float[?,3,?] y) { y = Tanh(x) }")
+    assert {feed["x"].shape[2] for feed in feeds(model, **{"x:2": 48})} == {48}

@@ -124,3 +124,19 @@ def test_cumsum_keeps_its_running_sum_in_fp16(axis):
 def test_factors_beside_a_matmul_become_one_fp16_alpha(scale, size, expected):
     body = "a = Mul(x, s) b = Mul(s, x) y = MatMul(a, b)"
     assert half(body, [size, size], s=np.float16(scale)) == expected
+
+
+def test_a_cumsum_along_a_computed_axis_is_refused_and_not_left_unrounded():
+    model = parse("(float16[2,3] x, int64 axis) => (float16[2,3] y) { y = CumSum(x, axis) }")
+    with pytest.raises(InputError, match="CumSum"):
+        simulated(model, x=np.ones((2, 3), np.float16), axis=np.array(1))
+
+
+def test_a_four_bit_product_is_run_without_the_noise_of_its_accuracy_level():
+    def with_level(level):
+        text = f"""(float[N,32] x) => (float[N,16] y) {{
+            y = com.microsoft.MatMulNBits<K=32, N=16, bits=4, block_size=32, accuracy_level={level}>(x, codes, scales) }}"""
+        codes = np.random.default_rng(0).integers(0, 256, (16, 1, 16)).astype(np.uint8)
+        return parse(text, domains=["com.microsoft"], codes=codes, scales=np.abs(normal(16)))
+
+    np.testing.assert_array_equal(*(simulated(with_level(level), x=normal(4, 32)) for level in (0, 4)))

@@ -111,3 +111,14 @@ def test_no_device_of_transformers_js_overrules_the_written_type(tmp_path):
     write_companions(ModelFolder(tmp_path / "source", "source"), tmp_path / "out", graphs, OptimizationConfig())
     written = json.loads((tmp_path / "out/config.json").read_text())["transformers.js_config"]
     assert (written["dtype"], written["device_config"]) == ("fp16", {"webgpu": {"free_dimension_overrides": {}}})
+
+
+@pytest.mark.parametrize("op", ["Clip", "ThresholdedRelu", "Sinh", "Cosh", "Asinh", "Atanh"])
+def test_an_operator_that_a_browser_gets_wrong_stays_in_fp32_and_fails_in_fp16(convert, op):
+    source = parse(
+        f"(float[N,48] x) => (float[N,48] y) {{ h = MatMul(x, w) a = {op}(h) y = MatMul(a, w) }}", w=matrix()
+    )
+    feed = {"x": normal(4, 48, scale=1 if op == "ThresholdedRelu" else 0.2)}
+    assert runs_in(convert(source, target="webgpu", verify=False)[0], op) == ["float"]
+    forced, _ = convert(source, verify=False, op_allow_list=[op])
+    assert (runs_in(forced, op), verdict(source, forced, feed, "webgpu")) == (["float16"], "failed")

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,3 +147,18 @@ def test_a_file_passes_though_only_cuda_has_one_of_its_fp16_kernels(convert):
     assert runs_in(forced, "ScatterND") == ["float16"]
     assert verify(source, forced, OptimizationConfig(provider="simulated"), samples=[feed]).verdict == "passed"
     assert not any(kept.rule == "repair" for kept in convert(source, [feed])[1].kept_fp32)
+
+
+def test_the_manuals_worked_example():
+    head = "(float[N,2] x, float[N,2] off) => (float[N,2] y)"
+    models = [parse(f"{head} {{ {body} }}") for body in ("y = Identity(x)", "y = Add(x, off)")]
+    feed = {"x": np.float32([[30, 40], [60, 80], [12, 16]]), "off": np.float32([[0.03, 0.04], [0, 0.2], [0.3, 0.4]])}
+    manual = (Path(__file__).parents[2] / "docs/verification.md").read_text("utf-8")
+    roles = {"input_roles": {"x": "data"}}  # Otherwise it would be taken for a state that y is fed back to.
+    report = failure(*models, feed, **roles)
+    assert str(report).splitlines()[0] in manual and report.failures[0] in manual
+    feed["off"][2] = 0
+    assert (
+        next(line for line in str(check(*models, feed, **roles)).splitlines() if line.startswith("Unseen rows"))
+        in manual
+    )
