@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from benchmarks.page import memory_text, seconds_text
 from benchmarks.results import Results, Row
 from benchmarks.tools import TOOLS
-from onnx_fp16 import OptimizationConfig
+from onnx_fp16.config import OptimizationConfig, tolerance_of
 from onnx_fp16.report.text import figure_text
 
 _OURS, _OTHER, _FAILED = "#1f6fb2", "#8c96a0", "#e3b0aa"
@@ -26,7 +26,7 @@ def draw(results: Results, path: Path) -> None:
         error.set_yticks(range(len(rows)), [TOOLS[row.tool].label for row in rows])
         error.set(xscale="log", xlim=(_SMALLEST_ERROR, _LARGEST_ERROR), ylim=(len(rows) - 0.4, -0.6))
         error.set_title(model, loc="left", fontweight="bold", fontsize=10)
-        error.axvline(OptimizationConfig().tolerance, color="black", linestyle=":", linewidth=0.8)
+        error.axvline(tolerance_of(OptimizationConfig()), color="black", linestyle=":", linewidth=0.8)
         for at, row in enumerate(rows):
             found = row.quality.error if row.quality else None
             length = 1 if row.quality and found is None else min(max(found or 0, _SMALLEST_ERROR), 1)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from benchmarks import measure, page, tables
+from benchmarks import measure, page, plot, tables
 from benchmarks.measure import Cost
 from benchmarks.results import Quality, Results, Row
 
@@ -58,6 +58,8 @@ def test_losses_survive_saving_and_count_only_passing_rivals(tmp_path):
     Results("a machine", [*rows, row("onnxruntime", 3, 500, None, passed=False)]).save(tmp_path / "saved.json")
     text = "\n".join(tables.paragraphs(Results.load(tmp_path / "saved.json"), "plot.svg"))
     assert text.endswith("|---|\n| m | error | 2.0e-03 | 1.0e-03 | ModelOpt AutoCast |")
+    plot.draw(Results.load(tmp_path / "saved.json"), tmp_path / "plot.svg")
+    assert "AutoCast" in (tmp_path / "plot.svg").read_text("utf-8")
 
 
 def test_only_the_section_between_the_markers_is_replaced(tmp_path):

@@ -127,7 +127,8 @@ class Backend:
 
     @property
     def _on_cpu(self) -> Executor:
-        return Executor(op_libraries=self.op_libraries)
+        """For references and measurements. A candidate is not packed, so it rounds the same whole and in segments."""
+        return Executor(op_libraries=self.op_libraries, packs_weights=True)
 
     @property
     def _for_references(self) -> Executor | None:

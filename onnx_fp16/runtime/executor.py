@@ -36,6 +36,11 @@ class Executor:
     """Seconds for each run of a model. Without it, the limit follows from the sizes of the model and the feed."""
     shares_memory: bool = False
     """Whether sessions take their activations from one pool. Otherwise each holds its own peak until it is closed."""
+    packs_weights: bool = False
+    """Whether each matrix is laid out for its kernel once, and not in every run. That changes the order of its sums.
+
+    Otherwise the weights stay mapped from their files. A model that runs as deployed is always packed.
+    """
     steps_sums: bool = False
     """Whether the simulation repeats a half-precision sum in steps. Otherwise it estimates the error."""
     provider_options: tuple[tuple[str, str], ...] = ()
@@ -66,6 +71,7 @@ class Executor:
                 self.op_libraries,
                 timed,
                 self.shares_memory,
+                self.packs_weights,
                 self.provider_options,
             )
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from onnx import ModelProto
@@ -44,7 +45,8 @@ class SegmentedSession(Closing):
     is_alive = True
 
     def __init__(self, model: ModelProto, side: Side, executor: Executor, scratch: Scratch) -> None:
-        self._side, self._executor, self._scratch = side, executor, scratch
+        self._side, self._scratch = side, scratch
+        self._executor = replace(executor, packs_weights=False)  # No segment stays loaded for long enough to gain.
         self._required = [value.name for value in required_inputs(model) if value.type.HasField("tensor_type")]
         self._portables: dict[tuple[Segment, Outline], Portable] = {}
 

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     op_libraries: tuple[str, ...]
     timed: bool
     shares_memory: bool
+    packs_weights: bool
     provider_options: tuple[tuple[str, str], ...]
 
 
@@ -91,7 +92,7 @@ class Worker:
 
     def open(self, number: int, model: bytes | str, folder: str | None, settings: tuple[Any, ...]) -> list[str] | None:
         """Returns the nodes that a GPU provider leaves to the CPU."""
-        provider, as_deployed, tf32, op_libraries, timed, shares_memory, provider_options = Settings(*settings)
+        provider, as_deployed, tf32, op_libraries, timed, shares_memory, packs, provider_options = Settings(*settings)
         options = self.ort.SessionOptions()
         options.log_severity_level = 4
         for library in op_libraries:
@@ -101,10 +102,9 @@ class Worker:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not as_deployed:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            # Nodes then run in the graph's order, and weights stay mapped from their files.
-            options.execution_order = self.ort.ExecutionOrder.PRIORITY_BASED
+            options.execution_order = self.ort.ExecutionOrder.PRIORITY_BASED  # Nodes then run in the graph's order.
             is_quantised = isinstance(model, bytes) and b"MatMulNBits" in model  # Unpacked, that is many times slower.
-            options.add_session_config_entry("session.disable_prepacking", "0" if is_quantised else "1")
+            options.add_session_config_entry("session.disable_prepacking", "0" if packs or is_quantised else "1")
         if shares_memory:
             _register_shared_arena()
             options.add_session_config_entry("session.use_env_allocators", "1")
