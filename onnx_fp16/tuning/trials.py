@@ -52,6 +52,7 @@ class Trials:
         self._first_plan = self.planner.plan(self.findings)
         self.groups = find_groups(self.planner, self._first_plan, runner.workload.work, runner.idle)
         self._half_work = sum(group.half_work for group in self.groups)
+        self._half_weights = sum(group.weights for group in self.groups)  # A search may narrow its groups later.
         self.start_score = first.score
         self._best, self._start = _Standing(first.score, 0.0), time.monotonic()
         self._measured: dict[tuple[tuple[NodeGroup, ...], bool], Partition] = {}
@@ -174,7 +175,7 @@ class Trials:
 
     def _state(self) -> str:
         error = figure_text(self._best.score * tolerance_of(self.judge.config))
-        share = share_text(max(sum(group.weights for group in self.groups) - self._best.weights_in_fp32, 0))
+        share = share_text(max(self._half_weights - self._best.weights_in_fp32, 0))
         state = f"best error {error} with {share} of the weights in {self.planner.facts.half.label}"
         if not self.runs:
             return state

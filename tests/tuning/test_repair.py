@@ -51,8 +51,11 @@ def test_an_error_in_every_block_is_mended_between_the_layers(convert):
     blocks = [f"a{n} = MatMul(h{n}, w{n}) b{n} = Add(a{n}, far) h{n + 1} = Sub(b{n}, far)" for n in range(8)]
     text = f"(float[N,48] h0) => (float[N,48] h8) {{ {' '.join(blocks)} }}"
     source = parse(text, far=100.0, **{f"w{n}": matrix(seed=n) for n in range(8)})
-    _, report = convert(source, {"h0": normal(4, 48)}, repair_runs=4)
+    lines = []
+    with progress.listening(lambda activity, *_: lines.append(activity)):
+        _, report = convert(source, {"h0": normal(4, 48)}, repair_runs=4)
     assert (report.fp16_flop_share, report.fp32_weights) == (1, [])
+    assert not any("with 0 % of the weights" in line for line in lines)
 
 
 def test_a_repaired_end_is_left_alone_the_next_time(convert):
