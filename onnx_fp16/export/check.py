@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -25,11 +24,14 @@ TOLERANCE = 1e-3
 _FLOOR = 1e-4
 
 
-def check_export(path: Path, reference: Callable[[Feed], Feed], feeds: Feeds) -> float:
-    """The worst error of the graph against torch on `feeds`. Raises VerificationError if it is too large."""
+def check_export(graph: GraphFile, reference: Callable[[Feed], Feed], feeds: Feeds) -> float:
+    """The worst error of the graph against torch on `feeds`. Raises VerificationError if it is too large.
+
+    The graph's session is closed afterwards.
+    """
     assert feeds, "an export is never passed unchecked"
     errors = []
-    with GraphFile(path) as graph:
+    with graph:
         answers = graph.run_each(feeds)
         for done, feed in enumerate(feeds):
             advance("compare with torch", done, len(feeds))

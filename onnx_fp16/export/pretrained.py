@@ -14,7 +14,7 @@ from onnx_fp16.export.saving import errors_against_torch, save_graph
 from onnx_fp16.export.tasks import Task, choose_task
 from onnx_fp16.progress import advance
 from onnx_fp16.samples.for_folder import FolderSamples, default_samples
-from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.graph_file import open_graphs
 from onnx_fp16.samples.preprocessing import Preprocessor
 from onnx_fp16.storage.scratch import Scratch
 
@@ -45,8 +45,9 @@ def export_pretrained(
             save_graph(graph, path, config.opset)
         if not config.verify and not len(must_check):
             return dict.fromkeys(graphs), FolderSamples()
-        samples = default_samples([GraphFile(path) for path in graphs], preprocessor, scratch)
-        return errors_against_torch(graphs, samples), samples
+        with open_graphs(graphs) as files:
+            samples = default_samples(files, preprocessor, scratch)
+            return errors_against_torch(graphs, files, samples), samples
 
     with allowing_copies() as copied:
         try:

@@ -1,12 +1,13 @@
 """Writes exported graphs, and holds each of them to torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from onnx_fp16.errors import VerificationError, warn
 from onnx_fp16.export.check import check_export
 from onnx_fp16.export.tracing import Exported
 from onnx_fp16.samples.for_folder import FolderSamples
+from onnx_fp16.samples.graph_file import GraphFile
 
 
 def save_graph(exported: Exported, path: Path, opset: int | None) -> None:
@@ -16,7 +17,7 @@ def save_graph(exported: Exported, path: Path, opset: int | None) -> None:
     if not exported.other_feeds:
         return
     try:
-        check_export(path, exported.reference, list(exported.other_feeds))
+        check_export(GraphFile(path), exported.reference, list(exported.other_feeds))
     except VerificationError:
         if exported.fallback is None:
             raise
@@ -27,5 +28,7 @@ def save_graph(exported: Exported, path: Path, opset: int | None) -> None:
         save_graph(exported.fallback(), path, opset)
 
 
-def errors_against_torch(exported: Mapping[Path, Exported], samples: FolderSamples) -> dict[Path, float | None]:
-    return {path: check_export(path, graph.reference, samples.feeds[path]) for path, graph in exported.items()}
+def errors_against_torch(
+    exported: Mapping[Path, Exported], files: Iterable[GraphFile], samples: FolderSamples
+) -> dict[Path, float | None]:
+    return {file.path: check_export(file, exported[file.path].reference, samples.feeds[file.path]) for file in files}

@@ -36,8 +36,9 @@ def export(
         exported = trace(computation, *example_and_axes(computation, feeds))
         exported.save(path, config.opset)
         if config.verify:
-            resized = [feed.copy for feed in other_sizes(computation, GraphFile(path), feeds[0])]
-            check_export(path, computation.run, LazyFeeds([*feeds.makers, *resized]))
+            graph = GraphFile(path)
+            resized = [feed.copy for feed in other_sizes(computation, graph, feeds[0])]
+            check_export(graph, computation.run, LazyFeeds([*feeds.makers, *resized]))
     return path, feeds
 
 

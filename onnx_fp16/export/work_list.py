@@ -15,7 +15,7 @@ from onnx_fp16.libraries import EXPORTING, require
 from onnx_fp16.report import FolderReport, Report
 from onnx_fp16.samples.for_folder import FolderSamples, default_samples, given_samples
 from onnx_fp16.samples.given import GivenForFolder
-from onnx_fp16.samples.graph_file import GraphFile
+from onnx_fp16.samples.graph_file import GraphFile, open_graphs
 from onnx_fp16.samples.lazy_feeds import Feeds
 from onnx_fp16.samples.preprocessing import Preprocessor
 from onnx_fp16.storage.folder import ModelFolder
@@ -51,12 +51,12 @@ def work_list(
         errors, samples = dict.fromkeys(_graphs_to_convert(folder, config)), FolderSamples()
         if config.task:
             warn(f"{folder.name} is already exported, so the task {config.task!r} has no effect.")
-    graphs = [GraphFile(path) for path in errors]
-    configs = for_each_graph(config, [(graph.inputs, graph.outputs) for graph in graphs])
-    if config.verify and given and not folder.is_pipeline:
-        samples = given_samples(given, graphs, preprocessor, scratch)
-    elif config.verify and not folder.has_checkpoint:
-        samples = default_samples(graphs, preprocessor, scratch)
+    with open_graphs(errors) as graphs:
+        configs = for_each_graph(config, [(graph.inputs, graph.outputs) for graph in graphs])
+        if config.verify and given and not folder.is_pipeline:
+            samples = given_samples(given, graphs, preprocessor, scratch)
+        elif config.verify and not folder.has_checkpoint:
+            samples = default_samples(graphs, preprocessor, scratch)
 
     if samples.note or samples.synthetic:  # Rows of our own say nothing about the user's traffic.
         configs = [replace(each, holdout=0.0) for each in configs]

@@ -184,6 +184,8 @@ def changes(before: np.ndarray, after: np.ndarray, where: np.ndarray, nan_counts
     if before.shape != after.shape:
         return True
     where = np.broadcast_to(where, before.shape)
+    if not ((before != after) & where).any():  # As a rule, a mask hides its positions to the last bit.
+        return False
     return bool(_differs(before[where], after[where], nan_counts).any())
 
 

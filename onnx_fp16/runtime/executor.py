@@ -173,6 +173,11 @@ def quantise(matrix: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray]:
     return worker().call("quantise", matrix, block)
 
 
+def start_worker() -> None:
+    """Let it load onnxruntime while the caller does something else."""
+    worker()
+
+
 def release_worker() -> None:
     """Give back all memory, the GPU's too, once no session is left."""
     forget_worker()

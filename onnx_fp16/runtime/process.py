@@ -96,7 +96,7 @@ class WorkerProcess:
 
 
 def worker() -> WorkerProcess:
-    """This thread's worker, started if need be. It loads onnxruntime on its first call."""
+    """This thread's worker, started if need be."""
     current: WorkerProcess | None = getattr(_this_thread, "worker", None)
     if current is None or not current.is_usable:
         current = _this_thread.worker = WorkerProcess()

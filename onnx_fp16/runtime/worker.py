@@ -16,9 +16,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any, NamedTuple
+from weakref import WeakValueDictionary
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 SECONDS_OF_STEPS = 1.0
@@ -82,6 +83,8 @@ class Worker:
         self.sessions: dict[int, Any] = {}
         self.weights: dict[int, dict[str, Any]] = {}
         """For a session, the weights that it takes as inputs."""
+        self.widened: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        """The same arrays by where they were read, so that sessions which are open together share them."""
 
     def about(self) -> dict[str, Any]:
         return {
@@ -130,8 +133,15 @@ class Worker:
         return [f"{node.name} ({node.op_type})" for part in parts for node in part.get_nodes()]
 
     def widen(self, number: int, weights: list[tuple[str, str, int, list[int], bool]]) -> None:
+        def read(weight: tuple[str, str, int, list[int], bool]) -> tuple[str, Any]:
+            name, place = weight[0], weight[1:]
+            array = self.widened.get(repr(place))
+            if array is None:
+                array = self.widened[repr(place)] = _read_widened(*place)
+            return name, array
+
         with ThreadPoolExecutor(2) as pool:
-            self.weights[number] = dict(pool.map(lambda each: (each[0], _read_widened(*each[1:])), weights))
+            self.weights[number] = dict(pool.map(read, weights))
 
     def quantise(self, matrix: Any, block: int) -> tuple[Any, Any]:
         """The 4-bit blocks and the scales that onnxruntime's MatMulNBitsQuantizer gives, without zero points."""
@@ -302,6 +312,8 @@ def serve(parent: int) -> None:
     replies.write(READY)
     replies.flush()
     start = cache(Worker)
+    with suppress(Exception):  # The first call then tries again, and its reply says what is wrong.
+        start()
     while True:
         try:
             method, arguments = pickle.load(sys.stdin.buffer)

@@ -6,7 +6,6 @@ A decoder gets what the graphs before it compute, and the tokens that it chooses
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
@@ -55,18 +54,15 @@ def feeds_by_graph(
 ) -> dict[Path, Feeds]:
     """A batch is a preprocessor's, or a whole feed of some graph. If `strict`, one that fits no graph is an error."""
     found = {graph.path: LazyFeeds() for graph in graphs}
-    with ExitStack() as sessions:
-        for graph in graphs:
-            sessions.callback(graph.close)
-        for done, batch in enumerate(batches):
-            advance("prepare samples", done, len(batches))
-            origin = batch.origin if isinstance(batch, TracedFeed) else Origin(f"sample {done + 1}")
-            fitting = [(graph, values) for graph, values in _offers(batch, graphs, folder) if graph.takes(values)]
-            if strict and not fitting:
-                taken = "; ".join(f"{g.path.name} takes {', '.join(g.inputs[:4])}" for g in graphs)
-                raise InputError(f"A sample with {describe(batch)} fits no graph: {taken}.")
-            for graph, values in fitting:
-                found[graph.path].store(TracedFeed(graph.feed(values), origin), scratch)
+    for done, batch in enumerate(batches):
+        advance("prepare samples", done, len(batches))
+        origin = batch.origin if isinstance(batch, TracedFeed) else Origin(f"sample {done + 1}")
+        fitting = [(graph, values) for graph, values in _offers(batch, graphs, folder) if graph.takes(values)]
+        if strict and not fitting:
+            taken = "; ".join(f"{g.path.name} takes {', '.join(g.inputs[:4])}" for g in graphs)
+            raise InputError(f"A sample with {describe(batch)} fits no graph: {taken}.")
+        for graph, values in fitting:
+            found[graph.path].store(TracedFeed(graph.feed(values), origin), scratch)
     return dict(found)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -95,6 +95,13 @@ class GraphFile(Closing):
     def close(self) -> None:
         self._held.close()
         self._session = None
+
+
+@contextmanager
+def open_graphs(paths: Iterable[Path]) -> Iterator[list[GraphFile]]:
+    """Any sessions that they start last until the end of the block."""
+    with ExitStack() as sessions:
+        yield [sessions.enter_context(GraphFile(path)) for path in paths]
 
 
 def describe(feed: Mapping[str, np.ndarray]) -> str:

@@ -44,7 +44,7 @@ def export_pipeline(
         return dict.fromkeys(exported), FolderSamples()
     note = f"The samples come from denoising {len(prompts)} prompts in {STEPS} steps; --samples takes your own prompts."
     samples = FolderSamples(dict(feeds), note)
-    errors = errors_against_torch(exported, samples)
+    errors = errors_against_torch(exported, map(GraphFile, exported), samples)
     _add_given_feeds(given.feeds if given else [], feeds)
     return errors, samples
 

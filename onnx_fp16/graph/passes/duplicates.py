@@ -56,7 +56,8 @@ def _equal_tensors(candidates: list[TensorProto]) -> dict[str, str]:
         for group in groups:
             for tensor in group:
                 digest = hashlib.sha256()
-                for chunk in islice(tensors.chunks(tensor), chunk_count):
+                # Transposing a first chunk would take all of its matrix.
+                for chunk in islice(tensors.chunks(tensor, in_order=chunk_count is None), chunk_count):
                     digest.update(chunk[:4096] if chunk_count else chunk)
                 finer.setdefault((tensor.data_type, *tensor.dims, digest.digest()), []).append(tensor)
         groups = [group for group in finer.values() if len(group) > 1]

@@ -131,13 +131,15 @@ def relative_error(reference: np.ndarray, candidate: np.ndarray, atol: float = 0
         return math.inf
     if reference.dtype.kind != "f":
         return float(np.mean(reference != candidate)) if reference.size else 0.0
-    reference = reference.astype(np.float64)
-    ordinary = np.isfinite(reference) & (reference > -MASK_MAGNITUDE)
-    if not np.allclose(candidate[~ordinary], reference[~ordinary], rtol=_SAME_MASK, equal_nan=True):
-        return math.inf
-    wanted = reference[ordinary]
-    distance = _norm(candidate[ordinary] - wanted)
-    return _ratio(distance, max(_norm(wanted), atol * math.sqrt(wanted.size))) if math.isfinite(distance) else math.inf
+    ordinary = np.isfinite(reference) & (reference > np.float64(-MASK_MAGNITUDE))
+    if not ordinary.all():
+        masks = reference[~ordinary].astype(np.float64)
+        if not np.allclose(candidate[~ordinary], masks, rtol=_SAME_MASK, equal_nan=True):
+            return math.inf
+        reference, candidate = reference[ordinary], candidate[ordinary]
+    distance = _norm(np.asarray(np.subtract(candidate, reference, dtype=np.float64)))
+    size = max(_norm(reference), atol * math.sqrt(reference.size))
+    return _ratio(distance, size) if math.isfinite(distance) else math.inf
 
 
 def new_non_finite(expected: np.ndarray, actual: np.ndarray) -> str | None:
