@@ -95,20 +95,24 @@ class Padding:
     def counted(self, feed: Feed, outputs: Outputs) -> Counted:
         found: Counted = {}
         with_other_masks = cache(partial(self._run_with_other_masks, feed))
+        for name, axis, padding in self.positions(feed, outputs):
+            is_accidental = _differs(outputs[name], (with_other_masks() or outputs)[name], nan_counts=True)
+            within_a_position = tuple(at for at in range(1, padding.ndim) if at != axis)
+            excused = padding & is_accidental.any(within_a_position, keepdims=True)
+            if excused.any():
+                found[name] = found.get(name, np.True_) & ~excused
+        return found
+
+    def positions(self, feed: Feed, outputs: Outputs) -> Iterator[tuple[str, int, np.ndarray]]:
+        """Each output with padding, for each mask: its name, the axis, and where the padding lies over it."""
         for claim, axes in self._axes.items():
             hidden = claim.hidden(feed)
             if hidden is None:
                 continue
             for name, axis in axes.items():
                 padding = _laid_over(hidden, outputs[name], axis)
-                if padding is None or not padding.any():
-                    continue
-                is_accidental = _differs(outputs[name], (with_other_masks() or outputs)[name], nan_counts=True)
-                within_a_position = tuple(at for at in range(1, padding.ndim) if at != axis)
-                excused = padding & is_accidental.any(within_a_position, keepdims=True)
-                if excused.any():
-                    found[name] = found.get(name, np.True_) & ~excused
-        return found
+                if padding is not None and padding.any():
+                    yield name, axis, padding
 
 
 def _claims(mask: Input, inputs: Sequence[Input]) -> Iterator[_Claim]:

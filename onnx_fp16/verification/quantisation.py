@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 from onnx import ModelProto
@@ -11,7 +12,7 @@ from onnx import ModelProto
 from onnx_fp16.interface.decoding import logits_of
 from onnx_fp16.progress import advance
 from onnx_fp16.report.data import Quantisation
-from onnx_fp16.runtime.feeds import Feed, arrays, spread
+from onnx_fp16.runtime.feeds import arrays, spread
 from onnx_fp16.verification.compare.error import relative_error
 from onnx_fp16.verification.compare.measures import divergences, log_softmax
 from onnx_fp16.verification.judge import Judge
@@ -42,13 +43,16 @@ def _outputs(judge: Judge, unquantised: ModelProto) -> Iterator[tuple[bool, np.n
             advance("measure what 4 bits cost", done, len(samples))
             feed, coarse = sample.feed.load(), sample.expected.load()
             logits = logits_of(interface, interface.cache, feed, coarse) or "logits"
+            padding = list(judge.evidence.maker.padding.positions(feed, coarse))
             for name in names:
+                own = [where for output, _, where in padding if output == name]
                 for ours, theirs in zip(arrays(exact[name]), arrays(coarse[name]), strict=False):
                     if ours.dtype.kind == "f" and ours.ndim and ours.size:
-                        yield name == logits, _without_padding(ours, feed), _without_padding(theirs, feed)
+                        real = _real_lines(theirs, own) if ours.shape == theirs.shape else ...
+                        yield name == logits, ours[real], theirs[real]
 
 
-def _without_padding(values: np.ndarray, feed: Feed) -> np.ndarray:
-    mask = np.asarray(feed.get("attention_mask", ()))
-    fits = values.ndim == 3 and mask.ndim == 2 and len(mask) == len(values) and mask.shape[1] >= values.shape[1]
-    return values[mask[:, -values.shape[1] :] != 0] if fits else values
+def _real_lines(values: np.ndarray, padding: list[np.ndarray]) -> np.ndarray:
+    """True for each vector along the last axis that is not all padding."""
+    is_padding = reduce(np.logical_or, padding, np.zeros((), bool))
+    return np.asarray(~np.broadcast_to(is_padding, values.shape).all(-1))

@@ -24,6 +24,20 @@ def test_the_verdict_is_against_the_four_bit_model_and_their_cost_stands_beside_
     assert 0.02 < report.quantisation.error < 0.2 and "4-BIT WEIGHTS" in str(report).splitlines()[1]
 
 
+@pytest.mark.parametrize(("mask", "hides_with"), [("attention_mask", 0), ("key_padding_mask", 1)])
+def test_their_cost_leaves_out_padding_whatever_its_mask_is_called(convert, mask, hides_with):
+    text = f"""(float[N,L,48] x, int64[N,L] {mask}) => (float[N,L,48] y) {{
+        is_hidden = Equal({mask}, hiding) where = Unsqueeze(is_hidden, last) kept = Where(where, zero, x)
+        context = ReduceMean<axes=[1]>(kept) h = MatMul(context, w) y = Add(x, h) }}"""
+    source = parse(text, w=matrix(), hiding=np.array(hides_with), last=np.array([2]), zero=0.0)
+    is_real = np.arange(6) < np.array([[6], [2]])
+    loud_padding = normal(2, 6, 48) * np.where(is_real, 1, 30)[..., None].astype(np.float32)
+    feed = {"x": loud_padding, mask: np.where(is_real, 1 - hides_with, hides_with)}
+    model, report = convert(source, feed, weights_precision="int4", fp16=False)
+    exact, coarse = (run(each, feed)[0][is_real] for each in (source, model))
+    assert report.quantisation.error == pytest.approx(np.linalg.norm(coarse - exact) / np.linalg.norm(exact), rel=1e-3)
+
+
 def test_the_blocks_are_those_of_onnxruntimes_own_quantiser(convert):
     theirs = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer", reason="needs the export extra")
     quantiser = theirs.MatMulNBitsQuantizer(layers(), block_size=32, is_symmetric=True)

@@ -23,6 +23,17 @@ def test_a_refused_feed_leaves_the_session_usable():
         assert session.run(ONE) == {"y": -1}
 
 
+def test_sessions_that_share_a_checkpoint_each_get_their_own_part_of_it(tmp_path):
+    np.array([1, 2, 3, 4], np.float16).tofile(shard := tmp_path / "shard")
+    add = parse("(float x, float[2] w) => (float[2] y) { y = Add(x, w) }").SerializeToString()
+    first, same, second = (
+        Executor().open(Portable(add, widened=[("w", str(shard), offset, [2], False)])) for offset in (0, 0, 4)
+    )
+    first.close()
+    with same, second:
+        assert [each.run(ONE)["y"].tolist() for each in (same, second)] == [[2, 3], [4, 5]]
+
+
 def test_a_loop_that_never_ends_is_stopped():
     text = """(float x) => (float y) { y = Loop("", yes, x) <body = b (int64 i, bool c, float v) => (bool d, float n) {
         d = Identity(c) n = Neg(v) }> }"""

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from onnx_fp16.verification.compare.error import Terms, difference
+from onnx_fp16.verification.compare.error import Terms, difference, relative_error
 from onnx_fp16.verification.compare.profile import profile_of
 from tests.kit import normal
 
@@ -137,3 +137,12 @@ def test_ordinary_noise_passes_the_second_gate(shape, rectify):
     if rectify:
         reference, candidate = np.maximum(reference, 0), np.maximum(candidate, 0)
     assert needed(reference, candidate) < TOLERANCE
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_plain_error_leaves_out_only_what_is_not_finite_or_a_mask(dtype):
+    reference, candidate = np.array([3, 4, -np.inf], dtype), np.array([3, 5, -np.inf], dtype)
+    assert relative_error(reference, candidate) == relative_error(reference[:2], candidate[:2]) == 0.2
+    assert relative_error(reference[0], candidate[1]) == pytest.approx(2 / 3)
+    assert relative_error(reference, np.array([3, 4, 0], dtype)) == np.inf
+    assert relative_error(reference[:2], np.array([3, np.nan], dtype)) == np.inf
