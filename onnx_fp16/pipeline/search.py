@@ -17,7 +17,7 @@ from onnx_fp16.report.data import AIM
 from onnx_fp16.report.text import rounded_up, share_text
 from onnx_fp16.tuning.bisection import BARELY, NO_WORSE
 from onnx_fp16.tuning.deadline import Deadline
-from onnx_fp16.tuning.plan_runner import Measured, PlanRunner
+from onnx_fp16.tuning.plan_runner import ENOUGH_ROWS, Measured, PlanRunner
 from onnx_fp16.tuning.ranges import Readings
 from onnx_fp16.tuning.repair import first_aid, repair
 from onnx_fp16.verification.comparison import Comparison
@@ -26,9 +26,6 @@ from onnx_fp16.verification.judge import Judge
 from onnx_fp16.verification.rows import rows_like_the_samples
 from onnx_fp16.verification.sample import Sample
 from onnx_fp16.verification.wording import LOOSEST_TOLERANCE
-
-_ENOUGH_ROWS = 48
-"""A repair on fewer rows fits them too closely, so more are made."""
 
 
 class Search:
@@ -212,7 +209,7 @@ class Search:
         return Candidate(candidate.graph, best.findings, planner.plan(best.findings), best.comparison)
 
     def _with_made_rows(self, judge: Judge) -> Judge:
-        missing = _ENOUGH_ROWS - count_rows(judge.evidence.samples)
+        missing = ENOUGH_ROWS - count_rows(judge.evidence.samples)
         if missing <= 0:
             return judge
         if self._made_rows is None:

@@ -20,6 +20,9 @@ from onnx_fp16.verification.sample import Sample
 from onnx_fp16.verification.selections import before_selections, selecting_steps
 from onnx_fp16.verification.workload import Workload, sketch_workload
 
+ENOUGH_ROWS = 48
+"""A repair on fewer rows fits them too closely, so more are made."""
+
 
 class Measured(NamedTuple):
     """Findings, with what the plan that is made from them gives."""
@@ -45,15 +48,18 @@ class PlanRunner:
         return sketch_workload(self.judge, self.planner.flow)
 
     def measure(self, findings: Findings, earlier: Comparison) -> Measured:
-        """The whole model, on all the evidence. A long run that was well within tolerance is left to the check."""
+        """The whole model, on all the evidence but what is left to the check, which keeps its `earlier` figures.
+
+        That is what costs much and was well within tolerance: a long run, or a sample that is not among the hardest.
+        """
         self.close()  # Its memory is needed, and the segments load again if there is another trial.
         model = self._apply(self.planner.flow.model, self.planner.plan(findings))
         evidence, scores = self.judge.evidence, earlier.scores()
-        settled = [
-            each for each in evidence.rollouts if isinstance(each.scenario, Recurrence) and scores.get(each, 1) <= AIM
-        ]
-        found = self.judge.compare_on_everything(model, but=settled)
-        kept = earlier.within(replace(evidence, samples=[], rollouts=settled, probes=[]))
+        long_runs = [each for each in evidence.rollouts if isinstance(each.scenario, Recurrence)]
+        easiest = [each for each in scores if not each.is_derived][ENOUGH_ROWS:]
+        settled = [each for each in (*easiest, *long_runs) if scores.get(each, 1) <= AIM]
+        found = self.judge.compare_on_everything(model, but=set(settled))
+        kept = earlier.within(replace(evidence, samples=settled, rollouts=[], probes=[]))
         return Measured(findings, found.with_more(replace(kept, evidence=evidence)) if kept and settled else found)
 
     def compare(self, plan: Plan, samples: Sequence[Sample], give_up_above: float) -> Comparison:

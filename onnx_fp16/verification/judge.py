@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -65,7 +65,7 @@ class Judge:
     def open_for_measuring(self, model: ModelProto, instrument: Instrument) -> Runner:
         return self.backend.open_for_measuring(model, self.seeds, instrument)
 
-    def compare_on_everything(self, candidate: ModelProto, but: Sequence[Sample] = ()) -> Comparison:
+    def compare_on_everything(self, candidate: ModelProto, but: Collection[Sample] = ()) -> Comparison:
         """On the samples, the rollouts and the probes."""
         samples = [sample for sample in self.evidence.everything if sample not in but]
         return self.without_unsteady_probes(self.compare(candidate, samples, shows_progress=True))

@@ -9,6 +9,7 @@ from onnx_fp16 import OptimizationConfig, VerificationError, optimize, verify
 from onnx_fp16.report.html import render
 from onnx_fp16.report.text import summary
 from onnx_fp16.verification.holdout import bound, rows_needed
+from onnx_fp16.verification.judge import Judge
 from tests.export import tiny_models
 from tests.kit import dense, matrix, normal, parse, runs_in
 
@@ -67,6 +68,18 @@ def test_a_row_that_was_held_out_and_misses_is_repaired_and_no_longer_counts_as_
         assert (report.verdict, runs_in(converted, "angle")) == ("passed", ["float"])
         found.add(report.unseen and report.unseen.rows)
     assert found == {8, 4, None}
+
+
+def test_a_repair_is_measured_on_the_hardest_samples_and_its_file_on_all(convert, monkeypatch):
+    source = parse("(float[N,48] x) => (float[N,48] y) { [angle] a = MatMul(x, w) y = Sin(a) }", w=matrix())
+    samples, counts, compare = rows(70), [], Judge.compare
+    samples[60]["x"] *= 100
+    monkeypatch.setattr(
+        Judge, "compare", lambda *given, **more: counts.append(len(given[2])) or compare(*given, **more)
+    )
+    converted, report = convert(source, samples, probes=False, holdout=0)
+    assert (report.verdict, report.rows, runs_in(converted, "angle")) == ("passed", 70, ["float"])
+    assert counts == [70, 48, 70]
 
 
 def test_a_rate_that_the_rows_cannot_show_fails_and_says_how_many_it_needs(convert):
