@@ -31,6 +31,7 @@ from onnx_fp16.precision.census import half_type_of
 from onnx_fp16.precision.planner import Planner
 from onnx_fp16.report import Report
 from onnx_fp16.runtime.backends import Backend, on_best_backend
+from onnx_fp16.runtime.executor import start_worker
 from onnx_fp16.runtime.external import ExternalRunner
 from onnx_fp16.samples.given import SampleSource
 from onnx_fp16.storage.reader import Loaded, ModelSource, load
@@ -66,6 +67,8 @@ def convert_graph(
     config = workspace.config
     if not is_text(str(path.resolve())):
         raise InputError("The output's path has bytes that are not UTF-8, so the file cannot be read back. Rename it.")
+    if config.verify:
+        start_worker()
     source = export(workspace, model, samples)
     if unquantised:
         source = replace(source, unquantised=as_it_is(load(unquantised, workspace.scratch)).canonical.model)
@@ -190,6 +193,7 @@ def compare_graphs(
     """
     if candidate is None and is_torch_module(reference):
         raise InputError("A torch module is only the reference. Name the fp16 file after it.")
+    start_worker()
     with workspace.stage("load"):
         given = None if candidate is None else load(candidate, workspace.scratch)
     reference, samples = as_onnx(workspace, reference, samples, given.model if given else None)

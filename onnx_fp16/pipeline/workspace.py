@@ -13,7 +13,7 @@ from onnx_fp16.config import OptimizationConfig
 from onnx_fp16.errors import InputError, OutOfMemory, collect_warnings
 from onnx_fp16.progress import Stopwatch
 from onnx_fp16.runtime.backends import allowed_backends
-from onnx_fp16.runtime.executor import release_worker, start_worker
+from onnx_fp16.runtime.executor import release_worker
 from onnx_fp16.runtime.external import ExternalRunner
 from onnx_fp16.storage.scratch import Scratch, scratch_space
 from onnx_fp16.targets import HalfType, Target, target_for
@@ -41,8 +41,6 @@ def open_workspace(config: OptimizationConfig) -> Iterator[Workspace]:
     try:
         with scratch_space() as scratch, collect_warnings() as warnings:
             try:
-                if config.verify:
-                    start_worker()
                 yield Workspace(config, target_for(config.target, config.half_type), scratch, warnings)
             finally:
                 release_worker()

@@ -21,7 +21,7 @@ from onnx_fp16.verification.selections import before_selections, selecting_steps
 from onnx_fp16.verification.workload import Workload, sketch_workload
 
 ENOUGH_ROWS = 48
-"""A repair on fewer rows fits them too closely, so more are made."""
+"""A repair on fewer rows fits them too closely, so more are made. Of many samples, so many measure its result."""
 
 
 class Measured(NamedTuple):

@@ -23,7 +23,7 @@ _MOST_SAMPLES = 32
 def with_cost(found: Quantisation, judge: Judge, unquantised: ModelProto) -> Quantisation:
     error, agreements, divergence = 0.0, [], []
     for is_logits, exact, coarse in _outputs(judge, unquantised):
-        error = max(error, relative_error(exact, coarse) if exact.shape == coarse.shape else np.inf)
+        error = max(error, relative_error(exact, coarse))
         if is_logits and exact.shape == coarse.shape and exact.shape[-1] > 1:
             for ours, theirs in zip(*(each.reshape(-1, each.shape[-1]) for each in (exact, coarse)), strict=True):
                 agreements.append(ours.argmax() == theirs.argmax())

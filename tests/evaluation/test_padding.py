@@ -103,6 +103,13 @@ def test_the_model_is_not_run_again_for_a_length_that_is_proven(tmp_path, monkey
     assert pad_batch(path, tokens(3))[0]["input_ids"].shape == (2, 3)
 
 
+def test_a_batch_that_needs_no_run_starts_no_process(tmp_path, monkeypatch):
+    save(encoder(), path := tmp_path / "model.onnx")
+    pad_batch(path, tokens())
+    monkeypatch.setattr("onnx_fp16.runtime.process.WorkerProcess", lambda: pytest.fail("a worker was started"))
+    assert shapes(pad_batch(path, tokens())[0])["input_ids"] == (2, 8)
+
+
 def test_a_batch_is_not_padded_beyond_the_last_position():
     model = parse(
         """(float[N,T] x, float[N,T] mask) => (float[N,T] y) {
